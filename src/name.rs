@@ -1,0 +1,208 @@
+//! Lock names, and the one function that turns outside text into a part of one.
+
+use std::fmt::{self, Display, Write};
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+/// Starts the names that the crate keeps for itself. No part can spell it, since `%` is escaped.
+pub(crate) const RESERVED: &str = "%%";
+
+/// The name of a lock.
+///
+/// A string is used as it is. A tuple's elements are *parts*: each is normalised and escaped, then
+/// they are joined by `:`. Put values from outside in a tuple, so that two spellings of one id are
+/// one lock, and so that a job names the same lock as a template such as `"account:{id}"`.
+///
+/// ```
+/// use axum_lock::LockName;
+///
+/// assert_eq!(LockName::from(("account", "+007")), LockName::from("account:7"));
+/// assert_eq!(LockName::from(("user", "a:b")).as_str(), "user:a%3Ab");
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LockName(Arc<str>);
+
+impl LockName {
+    /// The name, without the key prefix.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// An empty part makes the whole name empty, and taking that lock is an error.
+    fn from_parts(parts: &[&dyn Display]) -> Self {
+        let mut name = String::with_capacity(64);
+        let mut text = String::with_capacity(40);
+        for part in parts {
+            if !name.is_empty() {
+                name.push(':');
+            }
+            text.clear();
+            if write!(text, "{part}").is_err() || push_part(&mut name, &text).is_err() {
+                return Self::from("");
+            }
+        }
+        Self::from(name)
+    }
+}
+
+impl From<&str> for LockName {
+    fn from(name: &str) -> Self {
+        Self(name.into())
+    }
+}
+
+impl From<String> for LockName {
+    fn from(name: String) -> Self {
+        Self(name.into())
+    }
+}
+
+impl From<&String> for LockName {
+    fn from(name: &String) -> Self {
+        name.as_str().into()
+    }
+}
+
+impl From<&Self> for LockName {
+    fn from(name: &Self) -> Self {
+        name.clone()
+    }
+}
+
+macro_rules! from_tuple {
+    ($($part:ident $index:tt),+) => {
+        impl<$($part: Display),+> From<($($part,)+)> for LockName {
+            fn from(parts: ($($part,)+)) -> Self {
+                Self::from_parts(&[$(&parts.$index),+])
+            }
+        }
+    };
+}
+
+from_tuple!(A 0);
+from_tuple!(A 0, B 1);
+from_tuple!(A 0, B 1, C 2);
+from_tuple!(A 0, B 1, C 2, D 3);
+from_tuple!(A 0, B 1, C 2, D 3, E 4);
+from_tuple!(A 0, B 1, C 2, D 3, E 4, F 5);
+
+impl Display for LockName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Debug for LockName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0, f)
+    }
+}
+
+/// A part held nothing but spaces or quotes.
+#[derive(Debug)]
+pub(crate) struct EmptyPart;
+
+/// Appends `part` to `name` in its one spelling.
+///
+/// Merging two locks costs some waiting, while splitting one lets two holders in. So every
+/// spelling that a handler might read as the same value comes out the same.
+pub(crate) fn push_part(name: &mut String, part: &str) -> Result<(), EmptyPart> {
+    let part = unquote(part);
+    if part.is_empty() {
+        return Err(EmptyPart);
+    }
+    if push_integer(name, part) {
+        return Ok(());
+    }
+    if let Ok(uuid) = Uuid::try_parse(part) {
+        // Thirty-two decimal digits are both a UUID and an integer, so those two must agree.
+        let mut buffer = Uuid::encode_buffer();
+        if !push_integer(name, uuid.simple().encode_lower(&mut buffer)) {
+            name.push_str(uuid.hyphenated().encode_lower(&mut buffer));
+        }
+        return Ok(());
+    }
+    push_escaped(name, part);
+    Ok(())
+}
+
+/// Strips the spaces around `text`, and one pair of double quotes.
+pub(crate) fn unquote(text: &str) -> &str {
+    let text = text.trim();
+    let inside = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inside.map_or(text, str::trim)
+}
+
+fn push_integer(name: &mut String, part: &str) -> bool {
+    let digits = part.strip_prefix(['+', '-']).unwrap_or(part);
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return false;
+    }
+    match digits.trim_start_matches('0') {
+        "" => name.push('0'),
+        digits => {
+            if part.starts_with('-') {
+                name.push('-');
+            }
+            name.push_str(digits);
+        }
+    }
+    true
+}
+
+fn push_escaped(name: &mut String, mut text: &str) {
+    let special = |byte: u8| matches!(byte, b'%' | b':' | b'{' | b'}') || byte.is_ascii_control();
+    while let Some(at) = text.bytes().position(special) {
+        name.push_str(&text[..at]);
+        name.push_str(percent_encoding::percent_encode_byte(text.as_bytes()[at]));
+        text = &text[at + 1..];
+    }
+    name.push_str(text);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn part(text: &str) -> String {
+        LockName::from((text,)).to_string()
+    }
+
+    #[test]
+    fn spellings_of_one_integer_agree() {
+        for text in ["7", "007", "+7", " 7\t", "\"7\"", "00000000000000000000000000000007"] {
+            assert_eq!(part(text), "7", "{text:?}");
+        }
+        assert_eq!([part("-0"), part("-07"), part("+")], ["0", "-7", "+"]);
+    }
+
+    #[test]
+    fn spellings_of_one_uuid_agree() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let decimal = 0x1234_5678_9012_3456_7890_1234_5678_9012;
+        for bits in (0..100).map(|_| rng.u128(..)).chain([0, decimal]) {
+            let id = Uuid::from_u128(bits);
+            let forms = [
+                id.simple().to_string(),
+                id.braced().to_string(),
+                id.urn().to_string(),
+                id.to_string().to_uppercase(),
+            ];
+            for form in forms {
+                assert_eq!(part(&form), part(&id.to_string()), "{form}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_part_adds_no_separator_tag_or_control() {
+        assert_eq!(part("Ann:{x}\n%é"), "Ann%3A%7Bx%7D%0A%25é");
+        assert!(!part("%%fence").starts_with(RESERVED));
+    }
+
+    #[test]
+    fn an_empty_part_empties_the_name() {
+        assert_eq!(LockName::from(("cart", " ", 7)).as_str(), "");
+    }
+}

@@ -1,0 +1,164 @@
+//! The commands that every store serves, and their answers.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+use super::LockInfo;
+use crate::error::{Cause, Error};
+use crate::kind::Kind;
+use crate::name::LockName;
+
+/// A lease's identity in the store. It is never used again once its release has been submitted,
+/// so a release that arrives late frees nothing else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Holder {
+    pub(crate) client: Uuid,
+    pub(crate) serial: u64,
+}
+
+impl Holder {
+    /// Appends the holder as Redisson spells one: `<client uuid>:<number>`.
+    pub(super) fn write(&self, field: &mut String) {
+        field.push_str(self.client.hyphenated().encode_lower(&mut Uuid::encode_buffer()));
+        field.push(':');
+        field.push_str(itoa::Buffer::new().format(self.serial));
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut field = String::new();
+        self.write(&mut field);
+        f.write_str(&field)
+    }
+}
+
+/// One step on one name. Every command is safe to run twice, and to arrive late.
+#[derive(Clone, Debug)]
+pub(crate) struct Command {
+    pub(crate) op: Op,
+    pub(crate) name: LockName,
+    pub(crate) holder: Holder,
+    pub(crate) kind: Kind,
+    /// The lease; for [`Op::Record`], how long the record is kept.
+    pub(crate) ttl: Duration,
+}
+
+impl Command {
+    /// A command that concerns no holder.
+    pub(crate) fn on(name: LockName, op: Op) -> Self {
+        Self { op, name, holder: Holder::default(), kind: Kind::Plain, ttl: Duration::ZERO }
+    }
+
+    pub(super) fn with(&self, op: Op) -> Self {
+        Self { op, name: self.name.clone(), ..*self }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    /// Answers `Granted` or `Busy`. With `stay`, a refused waiter of any kind but plain takes or
+    /// keeps a place in the name's line.
+    Acquire { stay: bool },
+    /// A plain acquire, unless the name holds a record.
+    Claim,
+    /// Takes or keeps a place in the line.
+    Stand,
+    /// Extends the lease to `ttl`, and never shortens it. Zero only checks it.
+    Renew,
+    /// Gives up the lease, or the place in the line. The store keeps trying for `ttl` after a
+    /// failure. A `quiet` release wakes nobody.
+    Release { quiet: bool },
+    /// Turns a write lease into a read lease. It is retried as a release is.
+    Downgrade,
+    /// Adds the holder to a lock that this host holds.
+    Join(Box<Holder>),
+    /// Replaces a claim with its record.
+    Record(Bytes),
+    /// Answers `Granted` with a number that is above `floor` and every earlier grant's.
+    Fence { floor: u64 },
+    /// Answers `Held` or `NotHeld`.
+    Inspect,
+    /// Frees the lock, whoever holds it.
+    Break,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Answer {
+    Done,
+    NotHeld,
+    /// The number is above that of every earlier grant of the name.
+    Granted(u64),
+    /// Try again after this long at the latest.
+    Busy(Duration),
+    Recorded(Bytes),
+    /// `listeners` processes watch the name, and unless `exact` there may be more.
+    Released {
+        listeners: u32,
+        exact: bool,
+    },
+    Held(Box<LockInfo>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Failure {
+    /// The command did not leave this process.
+    NotSent(Cause),
+    /// The command may or may not have run.
+    Unknown(Cause),
+    NotALock,
+}
+
+impl Failure {
+    pub(crate) fn stopped() -> Self {
+        Self::Unknown(Cause::new("the runtime that served the store has stopped"))
+    }
+
+    pub(crate) fn unexpected() -> Self {
+        Self::Unknown(Cause::new("the store's answer does not fit the command"))
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::NotSent(cause) | Failure::Unknown(cause) => Self::Unavailable(cause),
+            Failure::NotALock => Self::NotALock,
+        }
+    }
+}
+
+pub(crate) type Outcome = Result<Answer, Failure>;
+
+/// Where an outcome goes.
+pub(crate) enum Reply {
+    Nobody,
+    /// A store may skip a command whose waiter has left, and releases a grant that finds none.
+    Waiter(oneshot::Sender<Outcome>),
+    /// Runs on the store's task, so it must be brief.
+    Callback(Box<dyn FnOnce(Outcome) + Send>),
+}
+
+impl Reply {
+    pub(crate) fn callback(callback: impl FnOnce(Outcome) + Send + 'static) -> Self {
+        Self::Callback(Box::new(callback))
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        matches!(self, Self::Waiter(sender) if sender.is_closed())
+    }
+
+    /// Delivers the outcome, and returns false if its waiter has left.
+    pub(super) fn send(self, outcome: Outcome) -> bool {
+        match self {
+            Self::Nobody => {}
+            Self::Waiter(sender) => return sender.send(outcome).is_ok(),
+            Self::Callback(callback) => callback(outcome),
+        }
+        true
+    }
+}

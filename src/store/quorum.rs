@@ -1,0 +1,220 @@
+//! RedLock: a command counts once a majority of independent masters agree.
+//!
+//! The caller judges validity from when it sent the command, less a margin for drift, so a
+//! majority that forms too late is worth nothing without any rule here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::{BoxFuture, join_all};
+use futures_util::stream::FuturesUnordered;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+
+use super::listing::BAD_CURSOR;
+use super::{Answer, Bell, Command, Failure, Op, Outcome, Page, Reply, Store, Traits, call};
+use crate::error::{Cause, Error};
+use crate::name::LockName;
+
+/// How long a split vote waits for the members that have yet to answer, beyond a round trip.
+const STRAGGLERS: Duration = Duration::from_millis(20);
+
+const PLAIN_ONLY: &str = "a quorum serves plain locks and idempotency only: fair, read and write \
+    locks and passes need one record of who waits and who holds, and independent masters each keep their own";
+
+#[derive(Clone)]
+pub(super) struct Quorum {
+    members: Arc<[Arc<dyn Store>]>,
+    runtime: Handle,
+}
+
+type Ballots = FuturesUnordered<oneshot::Receiver<Outcome>>;
+
+#[derive(Default)]
+struct Tally {
+    yes: usize,
+    no: usize,
+    failed: usize,
+    /// The greatest grant, or else the last agreeing answer.
+    agreed: Option<Answer>,
+    failure: Option<Failure>,
+}
+
+impl Quorum {
+    pub(super) fn new(members: Vec<Arc<dyn Store>>) -> Self {
+        Self { members: members.into(), runtime: Handle::current() }
+    }
+
+    fn majority(&self) -> usize {
+        self.members.len() / 2 + 1
+    }
+
+    /// Callbacks rather than waiters, so that the members who answer late still run the command.
+    fn broadcast(&self, command: &Command) -> Ballots {
+        let ask = |member: &Arc<dyn Store>| {
+            let (sender, receiver) = oneshot::channel();
+            member.submit(command.clone(), Reply::callback(|outcome| drop(sender.send(outcome))));
+            receiver
+        };
+        self.members.iter().map(ask).collect()
+    }
+
+    /// Counts answers until the result is known.
+    async fn count(&self, mut ballots: Ballots, op: &Op) -> Tally {
+        let (majority, start) = (self.majority(), Instant::now());
+        let mut tally = Tally::default();
+        let mut patience = None;
+        while tally.yes < majority && tally.no < majority {
+            let ballot = match patience {
+                Some(end) => timeout_at(end, ballots.next()).await.ok().flatten(),
+                None => ballots.next().await,
+            };
+            let Some(ballot) = ballot else { break };
+            match ballot.unwrap_or_else(|_| Err(Failure::stopped())) {
+                // One record is proof that the work was done.
+                Ok(record @ Answer::Recorded(_)) => return Tally { agreed: Some(record), ..tally },
+                Ok(Answer::Busy(_) | Answer::NotHeld) => tally.no += 1,
+                Ok(Answer::Granted(fence)) if matches!(tally.agreed, Some(Answer::Granted(top)) if top > fence) =>
+                {
+                    tally.yes += 1;
+                }
+                Ok(answer) => (tally.yes, tally.agreed) = (tally.yes + 1, Some(answer)),
+                Err(failure) => (tally.failed, tally.failure) = (tally.failed + 1, Some(failure)),
+            }
+            if tally.failed > self.members.len() - majority {
+                break;
+            }
+            if matches!(op, Op::Acquire { .. } | Op::Claim) && tally.yes + tally.no >= majority {
+                patience.get_or_insert_with(|| Instant::now() + start.elapsed() + STRAGGLERS);
+            }
+        }
+        tally
+    }
+
+    async fn decide(&self, command: &Command, ballots: Ballots) -> Outcome {
+        let tally = self.count(ballots, &command.op).await;
+        let acquiring = matches!(command.op, Op::Acquire { .. } | Op::Claim);
+        let outcome = match tally.agreed {
+            Some(Answer::Granted(fence)) if tally.yes >= self.majority() => {
+                self.seal(command, fence).await
+            }
+            Some(record @ Answer::Recorded(_)) => Ok(record),
+            Some(answer) if tally.yes >= self.majority() => Ok(answer),
+            // The pause is random so that two who split the vote do not meet again.
+            _ if acquiring && tally.yes + tally.no >= self.majority() => {
+                Ok(Answer::Busy(Duration::from_millis(fastrand::u64(2..60))))
+            }
+            // A member that says no may grant to another, so without a majority the lease is over.
+            _ if !acquiring && tally.no > 0 && matches!(command.op, Op::Renew) => {
+                Ok(Answer::NotHeld)
+            }
+            _ if tally.yes + tally.no >= self.majority() => Ok(Answer::NotHeld),
+            _ => Err(no_majority(tally.failure)),
+        };
+        if acquiring && !matches!(outcome, Ok(Answer::Granted(_))) {
+            drop(self.broadcast(&command.with(Op::Release { quiet: true })));
+        }
+        outcome
+    }
+
+    /// Raises a majority's counters to the token. Any later majority shares a member with this
+    /// one, so its token is greater.
+    async fn seal(&self, command: &Command, fence: u64) -> Outcome {
+        let raise = command.with(Op::Fence { floor: fence });
+        let tally = self.count(self.broadcast(&raise), &raise.op).await;
+        if tally.yes >= self.majority() {
+            Ok(Answer::Granted(fence))
+        } else {
+            Err(no_majority(tally.failure))
+        }
+    }
+
+    /// Keeps the locks that a majority holds and that no earlier member has listed.
+    async fn confirm(&self, member: usize, mut page: Page) -> Page {
+        let ask = |(index, store): (usize, &Arc<dyn Store>)| {
+            let reachable = index != member && store.health().is_ok();
+            let names = page.locks.iter().filter(|_| reachable);
+            join_all(names.map(|lock| call(&**store, Command::on(lock.name.clone(), Op::Inspect))))
+        };
+        let views = join_all(self.members.iter().enumerate().map(ask)).await;
+        let mut row = 0;
+        page.locks.retain(|_| {
+            let holds = |view: &&Vec<Outcome>| matches!(view.get(row), Some(Ok(Answer::Held(_))));
+            let listed = views.iter().take(member).any(|view| holds(&view));
+            let votes = 1 + views.iter().filter(holds).count();
+            row += 1;
+            !listed && votes >= self.majority()
+        });
+        page
+    }
+}
+
+fn no_majority(last: Option<Failure>) -> Failure {
+    match last {
+        Some(Failure::NotSent(cause) | Failure::Unknown(cause)) => {
+            Failure::Unknown(Cause::new(format_args!("no majority answered: {cause}")))
+        }
+        other => other.unwrap_or_else(Failure::unexpected),
+    }
+}
+
+impl Store for Quorum {
+    fn submit(&self, command: Command, reply: Reply) {
+        let ballots = self.broadcast(&command);
+        if !matches!(reply, Reply::Nobody) {
+            let quorum = self.clone();
+            // A waiter that has left released its holder on every member, after this command.
+            self.runtime.spawn(async move { reply.send(quorum.decide(&command, ballots).await) });
+        }
+    }
+
+    fn watch(&self, name: &LockName, bell: Bell) {
+        self.members.iter().for_each(|member| member.watch(name, bell.clone()));
+    }
+
+    fn unwatch(&self, name: &LockName) {
+        self.members.iter().for_each(|member| member.unwatch(name));
+    }
+
+    /// The cursor is `<member>/<that member's cursor>`.
+    fn list<'a>(&'a self, cursor: &'a str) -> BoxFuture<'a, Result<Page, Error>> {
+        Box::pin(async move {
+            self.health().map_err(Error::Unavailable)?;
+            let (index, inner) = if cursor.is_empty() {
+                ("0", "")
+            } else {
+                cursor.split_once('/').ok_or(BAD_CURSOR)?
+            };
+            let index: usize = index.parse().map_err(|_| BAD_CURSOR)?;
+            let member = self.members.get(index).ok_or(BAD_CURSOR)?;
+            let mut page = match member.health() {
+                Ok(()) => self.confirm(index, member.list(inner).await?).await,
+                Err(_) => Page::default(),
+            };
+            page.next = match page.next {
+                Some(inner) => Some(format!("{index}/{inner}")),
+                None => (index + 1 < self.members.len()).then(|| format!("{}/", index + 1)),
+            };
+            Ok(page)
+        })
+    }
+
+    fn health(&self) -> Result<(), Cause> {
+        let mut down = self.members.iter().filter_map(|member| member.health().err());
+        down.nth(self.members.len() - self.majority()).map_or(Ok(()), Err)
+    }
+
+    fn owes_releases(&self) -> bool {
+        self.members.iter().filter(|member| !member.owes_releases()).count() < self.majority()
+    }
+
+    fn traits(&self) -> Traits {
+        Traits {
+            echoes: self.members.len() as u64,
+            undoes_refusals: true,
+            plain_only: Some(PLAIN_ONLY),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Group commit: the commands that are ready together, as one pipeline of script calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ahash::{HashMap, HashSet};
+use deadpool_redis::redis::cluster_routing::Slot;
+use deadpool_redis::redis::{self, Pipeline};
+use tokio::time::Instant;
+
+use super::keys::Keys;
+use super::script::{self, Header, Layout};
+use crate::kind::Kind;
+use crate::store::{Command, Op, Reply};
+
+/// The most commands in a batch. It keeps one script call to a few milliseconds.
+pub(super) const MAX_CALLS: usize = 512;
+
+/// A command on its way.
+pub(super) struct Call {
+    pub(super) command: Command,
+    pub(super) reply: Reply,
+    /// How many times it has been sent again at once, as for a redirect.
+    pub(super) hops: u8,
+    /// It needs a script call to itself, because its slot is moving.
+    pub(super) alone: bool,
+    /// It follows an `ASK` redirect.
+    pub(super) asking: bool,
+    /// Set once a release has failed: when to stop trying.
+    pub(super) give_up: Option<Instant>,
+    /// Counts the releases that are unfinished.
+    pub(super) _owed: Option<Arc<()>>,
+}
+
+impl Call {
+    /// Whether its success is a promise that a failover must keep.
+    pub(super) fn needs_ack(&self) -> bool {
+        use Op::{Acquire, Claim, Fence, Join, Record, Renew};
+        matches!(
+            self.command.op,
+            Acquire { .. } | Claim | Fence { .. } | Join(_) | Record(_) | Renew
+        )
+    }
+
+    pub(super) fn is_acquire(&self) -> bool {
+        matches!(self.command.op, Op::Acquire { .. } | Op::Claim)
+    }
+
+    /// Its share of a script call, in plain commands.
+    fn weight(&self) -> usize {
+        match &self.command.op {
+            Op::Record(record) => 2 + record.len() / 1024,
+            Op::Claim => 16,
+            _ if self.command.kind != Kind::Plain => 3,
+            _ => 1,
+        }
+    }
+}
+
+/// The commands of one script call.
+pub(super) struct Group {
+    pub(super) calls: Vec<Call>,
+    pub(super) echo: u64,
+    pub(super) asking: bool,
+}
+
+pub(super) struct Batch {
+    pub(super) groups: Vec<Group>,
+    pub(super) layout: Layout,
+    /// The pipeline ends with `WAIT`.
+    pub(super) waits: bool,
+}
+
+/// Makes the batches of one connection.
+pub(super) struct Packer {
+    pub(super) layout: Layout,
+    /// The server may lack the script.
+    pub(super) load: bool,
+    echo: u64,
+}
+
+impl Packer {
+    pub(super) fn new(layout: Layout, load: bool) -> Self {
+        Self { layout, load, echo: 0 }
+    }
+
+    /// `wait` is how long to wait for a replica, if one must acknowledge.
+    pub(super) fn pack(
+        &mut self,
+        keys: &Keys,
+        calls: Vec<Call>,
+        wait: Option<Duration>,
+    ) -> (Batch, Pipeline) {
+        let wait = wait.filter(|_| calls.iter().any(Call::needs_ack));
+        let mut pipeline = Pipeline::new();
+        let mut groups = Vec::new();
+        for (slot, mut calls) in self.split(keys, calls) {
+            self.echo += 1;
+            let asking = calls.iter().any(|call| call.asking);
+            if asking {
+                pipeline.add_command(redis::cmd("ASKING"));
+            }
+            let tail = gather_tail(&mut calls);
+            let load = std::mem::take(&mut self.load);
+            let header = Header { keys, layout: self.layout, slot, echo: self.echo, tail, load };
+            pipeline.add_command(script::encode(&header, calls.iter().map(|call| &call.command)));
+            groups.push(Group { calls, echo: self.echo, asking });
+        }
+        if let Some(wait) = wait {
+            pipeline.cmd("WAIT").arg(1).arg(wait.as_millis() as u64);
+        }
+        pipeline.ignore_errors();
+        (Batch { groups, layout: self.layout, waits: wait.is_some() }, pipeline)
+    }
+
+    /// Splits by slot and by weight, keeping the order within each slot.
+    fn split(&self, keys: &Keys, calls: Vec<Call>) -> Vec<(Option<Slot>, Vec<Call>)> {
+        if self.layout == Layout::Whole
+            && calls.iter().map(Call::weight).sum::<usize>() <= MAX_CALLS
+        {
+            return vec![(None, calls)];
+        }
+        let mut groups: Vec<(Option<Slot>, Vec<Call>)> = Vec::new();
+        // For each slot, the group that is being filled and the room left in it.
+        let mut open: HashMap<Option<Slot>, (usize, usize)> = HashMap::default();
+        for call in calls {
+            let slot = (self.layout != Layout::Whole).then(|| keys.slot(&call.command.name));
+            let weight = if call.alone { usize::MAX } else { call.weight() };
+            let (index, room) = open.entry(slot).or_default();
+            if weight > *room {
+                (*index, *room) = (groups.len(), MAX_CALLS);
+                groups.push((slot, Vec::new()));
+            }
+            *room = room.saturating_sub(weight);
+            groups[*index].1.push(call);
+        }
+        groups
+    }
+}
+
+/// Moves to the end each plain acquire that is the last command on its name, and counts them.
+fn gather_tail(calls: &mut Vec<Call>) -> usize {
+    let is_plain_acquire = |call: &Call| {
+        matches!(call.command.op, Op::Acquire { .. }) && call.command.kind == Kind::Plain
+    };
+    if calls.iter().filter(|call| is_plain_acquire(call)).count() < 2 {
+        return 0;
+    }
+    let mut later = HashSet::with_capacity_and_hasher(calls.len(), Default::default());
+    let mut moves: Vec<bool> = calls
+        .iter()
+        .rev()
+        .map(|call| later.insert(call.command.name.as_str()) && is_plain_acquire(call))
+        .collect();
+    let tail: Vec<Call> = calls.extract_if(.., |_| moves.pop().unwrap_or_default()).collect();
+    let count = tail.len();
+    calls.extend(tail);
+    count
+}

@@ -1,0 +1,123 @@
+//! Whether a node may grant, and whether a replica must acknowledge first.
+
+use std::time::Duration;
+
+use deadpool_redis::redis::aio::MultiplexedConnection;
+use tokio::time::Instant;
+
+use super::info::ServerInfo;
+use crate::error::{Cause, ConnectError};
+
+/// A server that may have lost its data grants nothing for this long, so that the holders, who
+/// check their leases on reconnecting, have stopped before a successor starts.
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
+
+/// A master that loses its replicas may be the one that is cut off. The authority needs this long
+/// to notice that, so its word counts only if it was asked later.
+const NOTICE_TIME: Duration = Duration::from_secs(2);
+
+/// How long the authority's word is good for.
+const CONFIRMATION_LIFE: Duration = Duration::from_millis(2500);
+
+pub(super) enum Gate {
+    Open,
+    AfterAck,
+    Shut(Cause),
+}
+
+pub(super) struct Standing {
+    /// `None` until the first attempt to connect has ended.
+    pub(super) link: Option<Result<MultiplexedConnection, ConnectError>>,
+    /// False if the user opted out, or the server has no `WAIT`.
+    pub(super) acknowledges: bool,
+    has_authority: bool,
+    has_replica: bool,
+    replica_seen: Option<Instant>,
+    /// When the authority was last asked and said that this node is master.
+    confirmed: Option<Instant>,
+    run_id: Option<String>,
+    paused_until: Option<Instant>,
+}
+
+impl Standing {
+    pub(super) fn new(acknowledges: bool, has_authority: bool) -> Self {
+        Self {
+            link: None,
+            acknowledges,
+            has_authority,
+            has_replica: false,
+            replica_seen: None,
+            confirmed: None,
+            run_id: None,
+            paused_until: None,
+        }
+    }
+
+    pub(super) fn observe(&mut self, info: &ServerInfo) {
+        let run_id = info.text("run_id");
+        let is_new = match &self.run_id {
+            Some(known) => *known != run_id,
+            None => info.just_started(),
+        };
+        if is_new {
+            self.paused_until = Some(Instant::now() + RESTART_PAUSE);
+        }
+        self.run_id = Some(run_id);
+        self.has_replica = info.has_replica();
+        if self.has_replica {
+            self.replica_seen = Some(Instant::now());
+        }
+    }
+
+    pub(super) fn confirm(&mut self, asked: Instant) {
+        self.confirmed = self.confirmed.max(Some(asked));
+    }
+
+    pub(super) fn run_id(&self) -> Option<String> {
+        self.run_id.clone().filter(|id| !id.is_empty())
+    }
+
+    pub(super) fn pause(&self) -> Option<Cause> {
+        let paused = self.paused_until.is_some_and(|end| Instant::now() < end);
+        paused
+            .then(|| Cause::new("Redis has just started, so earlier holders get a moment to stop"))
+    }
+
+    pub(super) fn gate(&self) -> Gate {
+        let confirmed = |asked: Instant| {
+            asked.elapsed() < CONFIRMATION_LIFE
+                && self.replica_seen.is_none_or(|seen| asked > seen + NOTICE_TIME)
+        };
+        if !self.acknowledges || (!self.has_authority && self.replica_seen.is_none()) {
+            Gate::Open
+        } else if self.has_replica {
+            Gate::AfterAck
+        } else if self.confirmed.is_some_and(confirmed) {
+            Gate::Open
+        } else if self.has_authority {
+            Gate::Shut(Cause::new(
+                "the master has no replica, and nothing confirms that it is still master",
+            ))
+        } else {
+            Gate::Shut(Cause::new(
+                "the master has lost its replicas, and one may have been promoted: bring one back, \
+                 or restart this process if they were removed on purpose",
+            ))
+        }
+    }
+
+    pub(super) fn connection(&self) -> Result<MultiplexedConnection, Cause> {
+        match &self.link {
+            Some(link) => link.clone().map_err(|error| error.cause),
+            None => Err(Cause::new("the connection to Redis is being made")),
+        }
+    }
+
+    pub(super) fn health(&self) -> Result<(), Cause> {
+        self.connection()?;
+        match self.gate() {
+            Gate::Shut(cause) => Err(cause),
+            Gate::Open | Gate::AfterAck => self.pause().map_or(Ok(()), Err),
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! The task that sends one node's batches, reads their replies, and reconnects.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use deadpool_redis::redis::{Pipeline, ServerError, Value};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+
+use super::batch::{Batch, Call, Group, MAX_CALLS, Packer};
+use super::node::{Server, Session};
+use super::router::Router;
+use super::script::{Layout, Results};
+use super::standing::Gate;
+use crate::error::{Cause, ConnectError};
+use crate::store::{Answer, Failure, Op};
+
+const MAX_IN_FLIGHT: usize = 4;
+const RECONNECT_DELAY: Duration = Duration::from_millis(50);
+
+pub(super) struct Worker {
+    server: Arc<Server>,
+    router: Weak<Router>,
+    queue: mpsc::UnboundedReceiver<Call>,
+    in_flight: VecDeque<Batch>,
+}
+
+impl Worker {
+    pub(super) fn new(
+        server: Arc<Server>,
+        router: Weak<Router>,
+        queue: mpsc::UnboundedReceiver<Call>,
+    ) -> Self {
+        Self { server, router, queue, in_flight: VecDeque::new() }
+    }
+
+    pub(super) async fn run(mut self) {
+        let server = self.server.clone();
+        tokio::select! {
+            () = server.retired.notified() => {}
+            () = self.stay_connected() => {}
+        }
+        self.queue.close();
+        self.disconnected(ConnectError::transient("the master has changed"));
+    }
+
+    async fn stay_connected(&mut self) {
+        let mut reported = None;
+        loop {
+            let error = match self.server.connect().await {
+                Ok(session) => {
+                    self.server.standing.lock().link = Some(Ok(session.connection.clone()));
+                    self.server.context.doubts.raise();
+                    if reported.take().is_some() {
+                        tracing::info!(server = %self.server.info.addr(), "reconnected to Redis");
+                    }
+                    self.serve(session).await
+                }
+                Err(error) => error,
+            };
+            if reported.replace(error.cause.clone()).as_ref() != Some(&error.cause) {
+                tracing::warn!(%error, "no connection to Redis");
+            }
+            let delay = if error.is_transient() { RECONNECT_DELAY } else { 10 * RECONNECT_DELAY };
+            self.disconnected(error);
+            sleep(delay).await;
+        }
+    }
+
+    fn disconnected(&mut self, error: ConnectError) {
+        let cause = error.cause.clone();
+        self.server.standing.lock().link = Some(Err(error));
+        let Some(router) = self.router.upgrade() else { return };
+        router.resurvey();
+        for call in
+            self.in_flight.drain(..).flat_map(|batch| batch.groups).flat_map(|group| group.calls)
+        {
+            router.finish(call, Err(Failure::Unknown(cause.clone())));
+        }
+        while let Ok(call) = self.queue.try_recv() {
+            router.finish(call, Err(Failure::NotSent(cause.clone())));
+        }
+    }
+
+    /// Returns when the connection can no longer be used.
+    async fn serve(&mut self, session: Session) -> ConnectError {
+        let Session { connection, mut packer, closed } = session;
+        let server = self.server.clone();
+        let mut broken = pin!(async {
+            tokio::select! {
+                error = server.monitor(connection.clone()) => error,
+                () = closed.notified() => {
+                    ConnectError::transient(format_args!("{} closed the connection", server.info.addr()))
+                }
+            }
+        });
+        let mut replies = FuturesOrdered::new();
+        let mut calls = Vec::new();
+        let mut crowded = false;
+        loop {
+            tokio::select! {
+                biased;
+                Some(reply) = replies.next() => {
+                    let concluded = match reply {
+                        Ok(values) => self.conclude(values, &mut packer),
+                        Err(error) => Err(server.explain(&error)),
+                    };
+                    match concluded {
+                        Ok(count) => crowded = count > 2,
+                        Err(error) => return error,
+                    }
+                }
+                error = &mut broken => return error,
+                1.. = self.queue.recv_many(&mut calls, MAX_CALLS), if replies.len() < MAX_IN_FLIGHT => {
+                    // Under load, the first task to submit wakes this one ahead of the others
+                    // that are about to. Letting them run fills the batch, and takes no timer.
+                    if (crowded || !replies.is_empty()) && calls.len() < MAX_CALLS / 8 {
+                        tokio::task::yield_now().await;
+                        let room = MAX_CALLS - calls.len();
+                        calls.extend(std::iter::from_fn(|| self.queue.try_recv().ok()).take(room));
+                    }
+                    if let Some(pipeline) = self.prepare(std::mem::take(&mut calls), &mut packer) {
+                        let mut connection = connection.clone();
+                        replies.push_back(async move { pipeline.query_async::<Vec<Value>>(&mut connection).await });
+                    }
+                }
+            }
+        }
+    }
+
+    /// Refuses what the node's standing forbids, and packs the rest.
+    fn prepare(&mut self, mut calls: Vec<Call>, packer: &mut Packer) -> Option<Pipeline> {
+        calls.retain(|call| !call.reply.is_abandoned());
+        let (gate, pause) = {
+            let standing = self.server.standing.lock();
+            (standing.gate(), standing.pause())
+        };
+        let router = self.router.upgrade()?;
+        let mut refuse = |cause: &Cause, barred: fn(&Call) -> bool| {
+            for call in calls.extract_if(.., |call| barred(call)) {
+                router.finish(call, Err(Failure::NotSent(cause.clone())));
+            }
+        };
+        if let Some(cause) = &pause {
+            refuse(cause, Call::is_acquire);
+        }
+        if let Gate::Shut(cause) = &gate {
+            refuse(cause, Call::needs_ack);
+            self.suspect(&router);
+        }
+        if calls.is_empty() {
+            return None;
+        }
+        // `WAIT` blocks the connection, so all the batches in flight must fit in one time-out.
+        let context = &self.server.context;
+        let wait =
+            matches!(gate, Gate::AfterAck).then(|| context.timeout / (MAX_IN_FLIGHT as u32 + 2));
+        let (batch, pipeline) = packer.pack(&context.keys, calls, wait);
+        self.in_flight.push_back(batch);
+        Some(pipeline)
+    }
+
+    /// Answers the oldest batch's calls, and returns how many there were.
+    fn conclude(
+        &mut self,
+        mut values: Vec<Value>,
+        packer: &mut Packer,
+    ) -> Result<usize, ConnectError> {
+        let (Some(batch), Some(router)) = (self.in_flight.pop_front(), self.router.upgrade())
+        else {
+            return Ok(0);
+        };
+        let unacknowledged =
+            if batch.waits { self.acknowledgement(values.pop()).err() } else { None };
+        let count = batch.groups.iter().map(|group| group.calls.len()).sum();
+        let mut values = values.into_iter();
+        let mut in_step = Ok(count);
+        for group in batch.groups {
+            let results = match values.nth(usize::from(group.asking)).unwrap_or_default() {
+                Value::ServerError(error) => {
+                    self.divert(group, &error, &router, packer);
+                    continue;
+                }
+                reply => Results::new(reply, group.echo, batch.layout),
+            };
+            let Some(mut results) = results else {
+                in_step = Err(ConnectError::transient("a reply from Redis was lost"));
+                group
+                    .calls
+                    .into_iter()
+                    .for_each(|call| router.finish(call, Err(Failure::unexpected())));
+                continue;
+            };
+            for mut call in group.calls {
+                match (results.next(&call.command), &unacknowledged) {
+                    (Ok(Answer::Granted(_) | Answer::Done), Some(cause)) if call.needs_ack() => {
+                        self.suspect(&router);
+                        router.finish(call, Err(Failure::Unknown(cause.clone())));
+                    }
+                    // The lock is held, so a number drawn now is still above every earlier one.
+                    (Ok(Answer::Granted(0)), _) => {
+                        call.command.op = Op::Fence { floor: 0 };
+                        router.resend(call, None);
+                    }
+                    (outcome, _) => {
+                        if matches!(outcome, Err(Failure::Unknown(_))) {
+                            self.suspect(&router);
+                        }
+                        router.finish(call, outcome);
+                    }
+                }
+            }
+        }
+        in_step
+    }
+
+    fn acknowledgement(&self, reply: Option<Value>) -> Result<(), Cause> {
+        match reply {
+            Some(Value::Int(1..)) => Ok(()),
+            Some(Value::ServerError(error)) if lacks_command(&error) => {
+                if std::mem::take(&mut self.server.standing.lock().acknowledges) {
+                    tracing::warn!(server = %self.server.info.addr(), "Redis has no WAIT: a failover may lose locks");
+                }
+                Ok(())
+            }
+            Some(Value::ServerError(error)) => {
+                Err(Cause::new(format_args!("WAIT failed: {error}")))
+            }
+            _ => Err(Cause::new("no replica acknowledged the write in time")),
+        }
+    }
+
+    /// Handles a script call that Redis refused as a whole.
+    fn divert(&self, group: Group, error: &ServerError, router: &Router, packer: &mut Packer) {
+        let several = group.calls.len() > 1;
+        let target = error.details().and_then(|details| details.split(' ').nth(1));
+        for mut call in group.calls {
+            match error.code() {
+                "NOSCRIPT" => {
+                    packer.load = true;
+                    router.resend(call, None);
+                }
+                "CROSSSLOT" if !matches!(packer.layout, Layout::Cluster { .. }) => {
+                    packer.layout = Layout::Proxy;
+                    router.resend(call, None);
+                }
+                "TRYAGAIN" | "ASK" if several => {
+                    call.alone = true;
+                    router.resend(call, None);
+                }
+                code @ ("MOVED" | "ASK") => {
+                    (call.asking, call.alone) = (code == "ASK", code == "ASK");
+                    router.resurvey();
+                    router.resend(call, target.map(|target| (target, &self.server.info)));
+                }
+                _ => {
+                    self.suspect(router);
+                    router.finish(call, Err(Failure::Unknown(Cause::new(error))));
+                }
+            }
+        }
+    }
+
+    /// Something failed that a change of role or of replicas would explain.
+    fn suspect(&self, router: &Router) {
+        self.server.check_now.notify_one();
+        router.resurvey();
+    }
+}
+
+fn lacks_command(error: &ServerError) -> bool {
+    let details = error.details().unwrap_or_default().to_ascii_lowercase();
+    error.code() == "ERR"
+        && ["unknown command", "not supported", "unsupported"]
+            .iter()
+            .any(|words| details.contains(words))
+}
