@@ -1,0 +1,100 @@
+//! Routes for operators.
+
+use std::collections::HashMap;
+
+use axum::extract::{Query, State};
+use axum::routing::get;
+use axum::{Json, Router};
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::Rejection;
+use crate::error::Error;
+use crate::lock::Locks;
+use crate::store::LockInfo;
+
+type Params = Query<HashMap<String, String>>;
+
+/// Routes that show who holds what. They show lock names and holders, so mount them behind your
+/// own authentication.
+///
+/// | Route | Answer |
+/// |---|---|
+/// | `GET /status` | [`Locks::status`]; 503 unless ready |
+/// | `GET /locks`, `GET /locks?cursor=…` | a page of [`Locks::list`] |
+/// | `GET /locks?name=…` | a page with that lock, if it is held |
+/// | `DELETE /locks?name=…` | [`Locks::force_release`], if [allowed](Self::allow_force_release) |
+///
+/// ```
+/// # let locks = axum_lock::Locks::in_memory();
+/// let app: axum::Router = axum::Router::new().nest("/admin", axum_lock::Admin::new(&locks).router());
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Admin {
+    locks: Locks,
+    force_release: bool,
+}
+
+impl Admin {
+    /// Routes that only read.
+    pub fn new(locks: &Locks) -> Self {
+        Self { locks: locks.clone(), force_release: false }
+    }
+
+    /// Adds the route that frees a lock whoever holds it.
+    pub fn allow_force_release(self) -> Self {
+        Self { force_release: true, ..self }
+    }
+
+    /// The routes, to nest in a router with any state.
+    pub fn router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
+        let locks = if self.force_release { get(list).delete(force_release) } else { get(list) };
+        Router::new().route("/status", get(status)).route("/locks", locks).with_state(self.locks)
+    }
+}
+
+async fn status(State(locks): State<Locks>) -> (StatusCode, Json<Value>) {
+    let status = locks.status();
+    let ready = status.ready.is_ok();
+    let body = json!({
+        "ready": ready,
+        "client": status.client.to_string(),
+        "held": status.held,
+        "waiting": status.waiting,
+        "names": status.names,
+    });
+    (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
+}
+
+async fn list(State(locks): State<Locks>, Query(params): Params) -> Result<Json<Value>, Rejection> {
+    let (found, next) = match params.get("name") {
+        Some(name) => (Vec::from_iter(locks.inspect(name).await?), None),
+        None => match locks.list(params.get("cursor").map(String::as_str)).await {
+            Ok(page) => (page.locks, page.next),
+            Err(Error::Unsupported(bad_cursor)) => {
+                return Err(Rejection::BadName(bad_cursor.to_owned()));
+            }
+            Err(error) => return Err(error.into()),
+        },
+    };
+    let describe = |lock: LockInfo| {
+        json!({
+            "name": lock.name.as_str(),
+            "kind": lock.kind.to_string(),
+            "holders": lock.holders,
+            "ttl_ms": lock.ttl.as_millis() as u64,
+        })
+    };
+    Ok(Json(json!({ "locks": Vec::from_iter(found.into_iter().map(describe)), "next": next })))
+}
+
+async fn force_release(
+    State(locks): State<Locks>,
+    Query(params): Params,
+) -> Result<Json<Value>, Rejection> {
+    let name = params
+        .get("name")
+        .ok_or_else(|| Rejection::BadName("the query parameter `name` is missing".to_owned()))?;
+    Ok(Json(json!({ "released": locks.force_release(name).await? })))
+}

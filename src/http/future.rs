@@ -1,0 +1,94 @@
+//! Supervision: the one mechanism that ties a request to its locks.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use axum::response::{IntoResponse, Response};
+use futures_util::future::BoxFuture;
+
+use super::body;
+use super::rejection::Hook;
+use crate::error::Error;
+use crate::lock::Scope;
+
+/// The response future of [`LockService`](crate::LockService) and
+/// [`IdempotencyService`](crate::IdempotencyService).
+///
+/// If it is dropped while the handler runs under a lock, the rest of it is spawned, so that the
+/// lock is not freed in the middle of the work.
+pub struct ResponseFuture<E: 'static> {
+    rest: Option<BoxFuture<'static, Result<Response, E>>>,
+    scope: Arc<Scope>,
+}
+
+/// The request's extensions may keep the scope alive, but must not keep its locks.
+struct Kept<'a>(&'a Scope);
+
+impl Drop for Kept<'_> {
+    fn drop(&mut self) {
+        self.0.take_guards();
+    }
+}
+
+impl<E: Send> ResponseFuture<E> {
+    pub(super) fn new<F>(scope: Arc<Scope>, hook: Option<Hook>, work: F) -> Self
+    where
+        F: Future<Output = Result<Response, E>> + Send + 'static,
+    {
+        let (work, outer) = (scope.around(work), scope.clone());
+        let rest = Box::pin(async move {
+            let _kept = Kept(&scope);
+            let mut response = {
+                let (mut work, mut stopped) = (pin!(work), pin!(scope.stopped()));
+                let lost = || Ok(Error::Lost.into_response());
+                poll_fn(|cx| {
+                    // A process that was paused wakes with both due, and the loss must come first.
+                    if scope.must_stop() {
+                        return Poll::Ready(lost());
+                    }
+                    match work.as_mut().poll(cx) {
+                        Poll::Pending => stopped.as_mut().poll(cx).map(|()| lost()),
+                        done => done,
+                    }
+                })
+                .await?
+            };
+            if let Some(hook) = hook {
+                response = hook.apply(response);
+            }
+            Ok(body::hold_until_end(&scope, response).await)
+        });
+        Self { rest: Some(rest), scope: outer }
+    }
+}
+
+impl<E> Future for ResponseFuture<E> {
+    type Output = Result<Response, E>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        // Taken out, so that a panic drops it instead of leaving it to be spawned.
+        let Some(mut rest) = self.rest.take() else { return Poll::Pending };
+        let polled = rest.as_mut().poll(cx);
+        if polled.is_pending() {
+            self.rest = Some(rest);
+        }
+        polled
+    }
+}
+
+impl<E> Drop for ResponseFuture<E> {
+    fn drop(&mut self) {
+        if let Some(rest) = self.rest.take().filter(|_| self.scope.outlives_client()) {
+            self.scope.detach(rest);
+        }
+    }
+}
+
+impl<E> fmt::Debug for ResponseFuture<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,71 @@
+//! What a handler under `IdempotencyLayer` can read and say.
+
+use std::convert::Infallible;
+
+use axum::extract::{FromRequestParts, OptionalFromRequestParts};
+use axum::response::{IntoResponseParts, ResponseParts};
+use http::request::Parts;
+
+use crate::http::Rejection;
+
+/// Extracts the key and the fencing token under which a request is running. Where a request may
+/// have no key, extract `Option<Idempotency>`.
+#[derive(Clone, Debug)]
+pub struct Idempotency {
+    pub(super) key: String,
+    pub(super) fence: i64,
+}
+
+impl Idempotency {
+    /// The `Idempotency-Key`, unquoted, or the delivery's id.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// Greater than the token of every earlier run with this key.
+    pub fn fence(&self) -> i64 {
+        self.fence
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Idempotency {
+    type Rejection = Rejection;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Rejection> {
+        parts.extensions.get::<Self>().cloned().ok_or_else(|| {
+            Rejection::wiring(
+                "this handler extracts Idempotency, but the request has no claim: add an \
+                 IdempotencyLayer, or extract Option<Idempotency> if a request may have no key",
+            )
+        })
+    }
+}
+
+impl<S: Sync> OptionalFromRequestParts<S> for Idempotency {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Option<Self>, Infallible> {
+        Ok(parts.extensions.get::<Self>().cloned())
+    }
+}
+
+/// Part of a response that is not to be recorded, so that a retry runs the handler again.
+///
+/// ```
+/// use axum::{http::StatusCode, response::IntoResponse};
+///
+/// async fn pay() -> impl IntoResponse {
+///     (StatusCode::SERVICE_UNAVAILABLE, axum_lock::DoNotRecord, "nothing was charged; try again")
+/// }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct DoNotRecord;
+
+impl IntoResponseParts for DoNotRecord {
+    type Error = Infallible;
+
+    fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
+        parts.extensions_mut().insert(self);
+        Ok(parts)
+    }
+}

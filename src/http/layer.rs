@@ -1,0 +1,235 @@
+//! `LockLayer` and its settings.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::IntoResponse;
+use http::Method;
+use http::request::Parts;
+use tower::Layer;
+
+use super::naming::Naming;
+use super::rejection::Hook;
+use super::{LockService, Rejection};
+use crate::kind::Kind;
+use crate::lock::{Label, Locks, ScopeTerms, checked_lease, reachable};
+use crate::name::LockName;
+
+/// Takes a lock before the inner service runs, and releases it when the response has ended.
+///
+/// ```
+/// use axum::{Router, routing::{post, put}};
+/// use axum_lock::{LockLayer, Locks};
+///
+/// # async fn withdraw() {} async fn save() {}
+/// let locks = Locks::in_memory();
+/// let app: Router = Router::new()
+///     .route("/accounts/{id}/withdraw", post(withdraw).route_layer(LockLayer::new(&locks, "account:{id}")))
+///     .route("/cart", put(save).route_layer(LockLayer::new(&locks, "cart:{header.x-cart-id}").no_wait()));
+/// ```
+///
+/// The inner service never runs without the lock: if it cannot be had, the layer answers with a
+/// [`Rejection`]. If it is lost, the handler is dropped and the answer is 503. If the client hangs
+/// up, a running handler finishes first.
+///
+/// The layer is always ready, and readies the inner service once it has the lock, so waiters use
+/// none of an inner limit's permits.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LockLayer(Arc<Config>);
+
+#[derive(Clone, Debug)]
+pub(super) struct Config {
+    pub(super) locks: Locks,
+    pub(super) namings: Vec<Naming>,
+    pub(super) label: Label,
+    /// `None` reads for safe methods, and writes for the rest.
+    pub(super) kind: Option<Kind>,
+    pub(super) lease: Option<Duration>,
+    pub(super) methods: Option<Vec<Method>>,
+    pub(super) terms: ScopeTerms,
+    pub(super) accepts_passes: bool,
+    pub(super) hook: Option<Hook>,
+}
+
+impl LockLayer {
+    /// Names the lock from a template, in which `{id}` is a path parameter, `{header.x-cart-id}`
+    /// is a header, and `{{` and `}}` are braces. Each value is a part, as in a [`LockName`].
+    ///
+    /// # Panics
+    ///
+    /// If the template is malformed.
+    #[track_caller]
+    pub fn new(locks: &Locks, template: &str) -> Self {
+        Self::named(locks, Some(Naming::template(template)), Label::new(template))
+    }
+
+    /// Names the lock from the matched route and its parameters, whatever the method.
+    pub fn per_route(locks: &Locks) -> Self {
+        Self::named(locks, Some(Naming::PerRoute), Label::fixed("(route)"))
+    }
+
+    /// Names the lock with a closure. `None` is answered with 400.
+    ///
+    /// ```
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// #[derive(Clone)]
+    /// struct Tenant(u64);
+    ///
+    /// let layer = axum_lock::LockLayer::from_fn(&locks, |parts| {
+    ///     Some(("tenant", parts.extensions.get::<Tenant>()?.0))
+    /// });
+    /// ```
+    pub fn from_fn<N: Into<LockName>>(
+        locks: &Locks,
+        name: impl Fn(&Parts) -> Option<N> + Send + Sync + 'static,
+    ) -> Self {
+        let naming = Naming::Closure(Arc::new(move |parts| name(parts).map(Into::into)));
+        Self::named(locks, Some(naming), Label::fixed("(closure)"))
+    }
+
+    /// Takes no lock, but lets the handlers below use [`Locked`](crate::Locked), and makes
+    /// [`Locks::lock`] act for the request.
+    pub fn scope(locks: &Locks) -> Self {
+        Self::named(locks, None, Label::fixed("(scope)"))
+    }
+
+    fn named(locks: &Locks, naming: Option<Naming>, label: Label) -> Self {
+        Self(Arc::new(Config {
+            locks: locks.clone(),
+            namings: naming.into_iter().collect(),
+            label,
+            kind: Some(Kind::Plain),
+            lease: None,
+            methods: None,
+            terms: ScopeTerms::default(),
+            accepts_passes: false,
+            hook: None,
+        }))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+
+    #[track_caller]
+    fn need_more_than_plain(&self) {
+        if let Some(reason) = self.0.locks.plain_only() {
+            panic!("{reason}");
+        }
+    }
+
+    /// Takes one more lock, all or nothing with the others. Unlike stacked layers, this cannot
+    /// deadlock with a request that names them in the other order.
+    ///
+    /// # Panics
+    ///
+    /// If the template is malformed.
+    #[track_caller]
+    pub fn and(self, template: &str) -> Self {
+        let naming = Naming::template(template);
+        self.with(|config| config.namings.push(naming))
+    }
+
+    /// How long the request waits, in all, for this lock and for those taken below this layer.
+    pub fn wait(self, wait: Duration) -> Self {
+        self.with(|config| config.terms.wait = Some(reachable(wait)))
+    }
+
+    /// Answers 409 at once if the lock is held. The response waits for the release, so a client is
+    /// never refused because of its own last request.
+    pub fn no_wait(self) -> Self {
+        self.wait(Duration::ZERO)
+    }
+
+    /// Takes this layer's lock on a fixed lease that is never renewed.
+    ///
+    /// # Panics
+    ///
+    /// If it is under 10 ms.
+    #[track_caller]
+    pub fn lease(self, lease: Duration) -> Self {
+        let lease = checked_lease(lease);
+        self.with(|config| config.lease = Some(lease))
+    }
+
+    /// How long this lock, and those taken below this layer, may be held.
+    pub fn longest_hold(self, longest_hold: Duration) -> Self {
+        self.with(|config| config.terms.longest_hold = Some(reachable(longest_hold)))
+    }
+
+    /// Locks only for these methods. `GET` includes `HEAD`, which runs the same handler.
+    pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
+        let mut methods: Vec<_> = methods.into_iter().collect();
+        if methods.contains(&Method::GET) {
+            methods.push(Method::HEAD);
+        }
+        self.with(|config| config.methods = Some(methods))
+    }
+
+    /// Takes another kind than [`Kind::Plain`].
+    ///
+    /// # Panics
+    ///
+    /// If the deployment does not [support](Locks::supports) it.
+    #[track_caller]
+    pub fn kind(self, kind: Kind) -> Self {
+        if kind != Kind::Plain {
+            self.need_more_than_plain();
+        }
+        self.with(|config| config.kind = Some(kind))
+    }
+
+    /// Takes a read lock for `GET`, `HEAD` and `OPTIONS`, and a write lock for other methods.
+    ///
+    /// # Panics
+    ///
+    /// On a quorum.
+    #[track_caller]
+    pub fn read_write(self) -> Self {
+        self.need_more_than_plain();
+        self.with(|config| config.kind = None)
+    }
+
+    /// Lets a request that carries a [`Pass`](crate::Pass) re-enter that hold, here and below.
+    /// Without this the header is ignored.
+    ///
+    /// # Panics
+    ///
+    /// On a quorum.
+    #[track_caller]
+    pub fn accept_passes(self) -> Self {
+        self.need_more_than_plain();
+        self.with(|config| config.accepts_passes = true)
+    }
+
+    /// Lets the handler run on when the request loses any of its locks, instead of dropping it.
+    /// Another holder may then be running too: watch [`Guard::lost`](crate::Guard::lost).
+    pub fn continue_if_lost(self) -> Self {
+        self.with(|config| config.terms.carry_on = true)
+    }
+
+    /// Replaces the response for every [`Rejection`] from this layer, and from the layers,
+    /// extractors and handlers below it that have no hook of their own.
+    ///
+    /// ```
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// let layer = axum_lock::LockLayer::scope(&locks)
+    ///     .on_rejection(|rejection| (rejection.status(), rejection.code()));
+    /// ```
+    pub fn on_rejection<R: IntoResponse>(
+        self,
+        hook: impl Fn(Rejection) -> R + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| config.hook = Some(Hook::new(hook)))
+    }
+}
+
+impl<S> Layer<S> for LockLayer {
+    type Service = LockService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        LockService { inner, config: self.0.clone() }
+    }
+}

@@ -1,0 +1,28 @@
+#![doc = include_str!("../README.md")]
+#![warn(missing_debug_implementations, unreachable_pub)]
+#![cfg_attr(not(any(test, fuzzing)), warn(clippy::unwrap_used, clippy::expect_used))]
+
+mod error;
+mod http;
+mod kind;
+mod lock;
+mod name;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod properties;
+mod store;
+
+pub use deadpool_redis;
+
+pub use self::error::{Cause, ConnectError, Error};
+#[cfg(feature = "webhooks")]
+pub use self::http::idempotency::webhook;
+pub use self::http::idempotency::{DoNotRecord, Idempotency, IdempotencyLayer, IdempotencyService};
+pub use self::http::{
+    Admin, LockLayer, LockService, Lockable, Locked, LockedRejection, Rejection, ResponseFuture,
+};
+pub use self::kind::Kind;
+pub use self::lock::{Acquire, Builder, Guard, Locks, Owner, Pass, Release, Status};
+pub use self::name::LockName;
+pub use self::store::redis::Address;
+pub use self::store::{LockInfo, Page};
