@@ -49,6 +49,10 @@ impl Claim {
         self.guard.fence()
     }
 
+    pub(crate) async fn release(self) {
+        self.guard.release().await;
+    }
+
     /// Says that the work is done. From here on, the record is stored whatever happens.
     pub(crate) fn done(self, record: Bytes, keep: Duration) -> Done {
         Done { claim: Some(self), record, keep }

@@ -64,8 +64,15 @@ where
                 Err(rejection) => return Ok(rejection.into_response()),
             };
             let response = inner.oneshot(request).await?.map(Body::new);
-            match run.filter(|_| config.policy.records(&response)) {
-                Some(run) => Ok(config.record(&context, run, response).await),
+            match run {
+                Some(run) if config.policy.records(&response) => {
+                    Ok(config.record(&context, run, response).await)
+                }
+                // The client may retry at once, and must not be refused because of this claim.
+                Some((claim, _)) => {
+                    claim.release().await;
+                    Ok(response)
+                }
                 None => Ok(response),
             }
         })

@@ -1,0 +1,84 @@
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum_lock::{Acquire, Error, Guard, Locks};
+use integration::history::Hold;
+use integration::proxy::Proxy;
+use integration::replica::Replica;
+use integration::server::Server;
+use integration::{eventually, ms, unix_micros};
+use tokio::task::JoinHandle;
+
+/// Long enough to be renewed in time on a busy machine.
+pub const LEASE: Duration = ms(1500);
+/// For what must happen well within the default lease of 30 s.
+pub const SOON: Duration = ms(10_000);
+
+pub async fn connect(url: impl AsRef<str>) -> Locks {
+    Locks::connect(url.as_ref()).await.unwrap()
+}
+
+pub async fn connect_short(url: impl AsRef<str>) -> Locks {
+    Locks::builder().lease(LEASE).connect(url.as_ref()).await.unwrap()
+}
+
+pub async fn proxied() -> (Server, Proxy) {
+    let server = Server::start("").await;
+    let proxy = Proxy::start(server.port);
+    (server, proxy)
+}
+
+pub async fn replicas(count: usize, url: &str, variables: &[(&str, u64)]) -> Vec<Replica> {
+    let start = |_| Replica::start(env!("CARGO_BIN_EXE_replica"), url, variables);
+    futures_util::future::join_all((0..count).map(start)).await
+}
+
+/// Starts a waiter, and returns once it is in the queue.
+pub async fn queue(locks: &Locks, acquire: Acquire) -> JoinHandle<Result<Guard, Error>> {
+    let mut future = acquire.into_future();
+    let first = futures_util::poll!(&mut future);
+    assert!(first.is_pending() && locks.status().waiting > 0, "{first:?}");
+    tokio::spawn(future)
+}
+
+pub async fn until_no_keys(server: &Server) {
+    eventually("no key is left", async || server.lock_keys().is_empty()).await;
+}
+
+pub async fn until_idle(locks: &Locks) {
+    eventually("nothing is held or awaited", async || {
+        let status = locks.status();
+        (status.held, status.waiting, status.names) == (0, 0, 0)
+    })
+    .await;
+}
+
+#[track_caller]
+pub fn assert_busy(result: Result<Guard, Error>) {
+    assert!(matches!(result, Err(Error::Busy)), "{result:?}");
+}
+
+/// Collects holds from many tasks.
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<Vec<Hold>>>);
+
+impl Log {
+    /// Records a hold that lasts for `work`, unless the lock was lost by its end.
+    pub async fn hold(&self, guard: &Guard, shared: bool, work: impl Future) {
+        let start = unix_micros();
+        work.await;
+        let hold =
+            Hold { start, end: unix_micros(), fence: Some(guard.fence()), shared, paused: false };
+        if !guard.is_lost() {
+            self.0.lock().unwrap().push(hold);
+        }
+    }
+
+    pub fn holds(&self) -> Vec<Hold> {
+        self.0.lock().unwrap().clone()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.lock().unwrap().len()
+    }
+}
