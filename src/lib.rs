@@ -26,3 +26,13 @@ pub use self::lock::{Acquire, Builder, Guard, Locks, Owner, Pass, Release, Statu
 pub use self::name::LockName;
 pub use self::store::redis::Address;
 pub use self::store::{LockInfo, Page};
+
+/// Compiles the snippets in `docs/`.
+#[cfg(all(doctest, feature = "sentinel", feature = "tls", feature = "webhooks"))]
+#[doc = include_str!("../docs/deployments.md")]
+#[doc = include_str!("../docs/idempotency.md")]
+#[doc = include_str!("../docs/kinds.md")]
+#[doc = include_str!("../docs/locks.md")]
+#[doc = include_str!("../docs/operations.md")]
+#[doc = include_str!("../docs/redisson.md")]
+struct Docs;

@@ -56,6 +56,8 @@ struct State {
     links: Vec<Arc<Link>>,
 }
 
+type Pump = Box<dyn FnOnce(&Shared, &Link) + Send>;
+
 struct Link {
     client: TcpStream,
     server: TcpStream,
@@ -212,7 +214,7 @@ impl Shared {
         state.links.retain(|link| Arc::strong_count(link) > 1);
         state.links.push(link.clone());
         let (sender, receiver) = mpsc::channel();
-        let start = |pump: Box<dyn FnOnce(&Self, &Link) + Send>| {
+        let start = |pump: Pump| {
             let (shared, link) = (self.clone(), link.clone());
             thread::spawn(move || pump(&shared, &link));
         };

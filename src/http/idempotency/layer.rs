@@ -91,7 +91,7 @@ impl IdempotencyLayer {
     #[cfg(feature = "webhooks")]
     pub fn webhook(locks: &Locks, endpoint: &str, sender: super::webhook::Sender) -> Self {
         let body_limit = sender.body_limit;
-        let policy = Policy::Webhook { endpoint: endpoint.to_owned(), sender };
+        let policy = Policy::Webhook { endpoint: endpoint.to_owned(), sender: Box::new(sender) };
         let layer = Self::new(locks, policy, Label::new(endpoint), 7 * DAY);
         layer.wait(locks.longest_hold()).with(|config| config.body_limit = body_limit)
     }

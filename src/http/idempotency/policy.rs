@@ -23,7 +23,7 @@ pub(super) enum Policy {
     #[cfg(feature = "webhooks")]
     Webhook {
         endpoint: String,
-        sender: super::webhook::Sender,
+        sender: Box<super::webhook::Sender>,
     },
 }
 

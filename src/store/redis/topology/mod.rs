@@ -6,7 +6,7 @@ mod replicated;
 #[cfg(feature = "sentinel")]
 mod sentinel;
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -157,7 +157,7 @@ struct Survey<A: Authority> {
     context: Arc<Context>,
     hurry: Arc<Notify>,
     /// By address. `None` until a witness's first answer.
-    latest: BTreeMap<String, Option<Result<Heard<A::Report>, ConnectError>>>,
+    latest: BTreeMap<String, Option<Testimony<A::Report>>>,
     asking: FuturesUnordered<BoxFuture<'static, Asked>>,
 }
 
@@ -166,6 +166,7 @@ struct Witness {
     connection: Option<MultiplexedConnection>,
 }
 
+type Testimony<R> = Result<Heard<R>, ConnectError>;
 type Asked = (Witness, Instant, Result<Vec<Value>, ConnectError>);
 
 impl<A: Authority> Survey<A> {
@@ -202,8 +203,8 @@ impl<A: Authority> Survey<A> {
             .collect();
         self.latest.retain(|address, _| wanted.contains_key(address));
         for (address, info) in wanted {
-            if !self.latest.contains_key(&address) {
-                self.latest.insert(address, None);
+            if let Entry::Vacant(newcomer) = self.latest.entry(address) {
+                newcomer.insert(None);
                 self.ask(Witness { info, connection: None }, false);
             }
         }
