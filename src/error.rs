@@ -45,7 +45,9 @@ impl fmt::Display for Error {
             Self::TooManyWaiters => f.write_str("too many are already waiting for this lock"),
             Self::TooManyNames(limit) => write!(f, "more than {limit} locks were asked for"),
             Self::NameTooLong(limit) => write!(f, "the lock name is over {limit} bytes"),
-            Self::EmptyName => f.write_str("the lock name, or a part of it, is empty"),
+            Self::EmptyName => {
+                f.write_str("no lock is named, or a name or one of its parts is empty")
+            }
             Self::ReservedName => f.write_str("lock names that start with `%%` are reserved"),
             Self::NotALock => f.write_str("the lock's key holds something that is not a lock"),
             Self::Upgrade => {

@@ -42,12 +42,12 @@ fn build() {
 
 impl Java {
     /// Starts a peer on one of this crate's addresses. `sharded` is Redisson's sharded pub/sub mode.
-    pub async fn start(url: &str, sharded: &str) -> Self {
+    pub async fn start(url: String, sharded: &str) -> Self {
         static BUILD: Once = Once::new();
         BUILD.call_once(build);
         let mut command = Command::new("java");
         command
-            .args(["-XX:+UseParallelGC", "-cp", CLASS_PATH, "Peer", url, sharded])
+            .args(["-XX:+UseParallelGC", "-cp", CLASS_PATH, "Peer", &url, sharded])
             .current_dir(FOLDER);
         let mut process = Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
         let (input, output) =

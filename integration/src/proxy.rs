@@ -111,6 +111,11 @@ impl Proxy {
         });
     }
 
+    /// Closes each new connection until [`Self::heal`].
+    pub fn refuse(&self) {
+        self.change(|state| state.refusing = true);
+    }
+
     /// Closes every connection, and each new one until [`Self::heal`].
     pub fn cut(&self) {
         self.change(|state| {

@@ -49,6 +49,14 @@ impl Replica {
         self.wait_until_up().await;
     }
 
+    /// A number from its `/admin/status`.
+    pub async fn status(&self, field: &str) -> u64 {
+        let reply = self.client.send("GET /admin/status", &[], Bytes::new()).await;
+        let status: serde_json::Value =
+            serde_json::from_slice(&reply.body).expect("the replica answers");
+        status[field].as_u64().expect("a number")
+    }
+
     /// It exits if Redis is away when it starts, so it is started until it stays.
     async fn wait_until_up(&mut self) {
         eventually("the replica listens", async || {

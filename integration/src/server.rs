@@ -133,14 +133,19 @@ impl Server {
         let mut connection = self.connection(ms(5000)).expect("the server is up");
         let mut keys: Vec<String> =
             redis::cmd("KEYS").arg("*").query(&mut connection).expect("KEYS works");
-        let mut is_record = |key: &String| {
-            redis::cmd("HEXISTS").arg(key).arg("record").query(&mut connection).unwrap_or(false)
-        };
-        keys.retain(|key| {
-            !(key.contains("%%")
-                && (key.ends_with("fence") || (key.contains("%%once:") && is_record(key))))
-        });
-        keys
+        keys.retain(|key| !(key.contains("%%") && key.ends_with("fence")));
+        let (once, mut others): (Vec<_>, Vec<_>) =
+            keys.into_iter().partition(|key| key.contains("%%once:"));
+        let mut questions = redis::pipe();
+        questions.cmd("PING").ignore();
+        for key in &once {
+            questions.cmd("HEXISTS").arg(key).arg("record");
+        }
+        let recorded: Vec<bool> = questions.query(&mut connection).expect("HEXISTS works");
+        others.extend(
+            once.into_iter().zip(recorded).filter_map(|(key, recorded)| (!recorded).then_some(key)),
+        );
+        others
     }
 
     /// How many connections listen for the release of the plain lock at `key`.

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::Rejection;
 use crate::error::Error;
 use crate::lock::Locks;
+use crate::name::{LockName, unquote};
 use crate::store::LockInfo;
 
 type Params = Query<HashMap<String, String>>;
@@ -68,8 +69,11 @@ async fn status(State(locks): State<Locks>) -> (StatusCode, Json<Value>) {
 }
 
 async fn list(State(locks): State<Locks>, Query(params): Params) -> Result<Json<Value>, Rejection> {
+    if params.keys().any(|key| key != "name" && key != "cursor") {
+        return Err(Rejection::BadName("the query parameters are `name` and `cursor`".to_owned()));
+    }
     let (found, next) = match params.get("name") {
-        Some(name) => (Vec::from_iter(locks.inspect(name).await?), None),
+        Some(name) => (Vec::from_iter(find(&locks, name).await?), None),
         None => match locks.list(params.get("cursor").map(String::as_str)).await {
             Ok(page) => (page.locks, page.next),
             Err(Error::Unsupported(bad_cursor)) => {
@@ -96,5 +100,18 @@ async fn force_release(
     let name = params
         .get("name")
         .ok_or_else(|| Rejection::BadName("the query parameter `name` is missing".to_owned()))?;
-    Ok(Json(json!({ "released": locks.force_release(name).await? })))
+    let released = match find(&locks, name).await? {
+        Some(lock) => locks.force_release(lock.name).await?,
+        None => false,
+    };
+    Ok(Json(json!({ "released": released })))
+}
+
+/// The lock of exactly this name, or else the one that a template would make of its parts.
+async fn find(locks: &Locks, typed: &str) -> Result<Option<LockInfo>, Error> {
+    let parts = unquote(typed).split(':').map(|part| LockName::from((part,)).to_string());
+    match locks.inspect(typed).await? {
+        None => locks.inspect(parts.collect::<Vec<_>>().join(":")).await,
+        exact => Ok(exact),
+    }
 }

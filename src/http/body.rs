@@ -25,9 +25,8 @@ pub(super) async fn hold_until_end(scope: &Arc<Scope>, mut response: Response) -
         return response;
     }
     let mut body = Lookahead::new(std::mem::take(response.body_mut()));
-    if !body.is_drained() && !scope.must_stop() {
-        _ = poll_fn(|cx| Poll::Ready(scope.during(|| body.poll_fill(cx, LOOKAHEAD)))).await;
-    }
+    // This is still the handler's last poll, so a response that is complete stands after a loss too.
+    _ = poll_fn(|cx| Poll::Ready(scope.during(|| body.poll_fill(cx, LOOKAHEAD)))).await;
     if !body.is_drained() {
         let watched = scope.clone();
         let stopped = Box::pin(async move { watched.stopped().await });

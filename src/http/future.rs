@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use axum::response::{IntoResponse, Response};
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
+use tokio::sync::oneshot;
 
 use super::body;
+use super::context::Late;
 use super::rejection::Hook;
 use crate::error::Error;
 use crate::lock::Scope;
@@ -22,6 +24,7 @@ use crate::lock::Scope;
 pub struct ResponseFuture<E: 'static> {
     rest: Option<BoxFuture<'static, Result<Response, E>>>,
     scope: Arc<Scope>,
+    late: Option<Late>,
 }
 
 /// The request's extensions may keep the scope alive, but must not keep its locks.
@@ -34,10 +37,11 @@ impl Drop for Kept<'_> {
 }
 
 impl<E: Send> ResponseFuture<E> {
-    pub(super) fn new<F>(scope: Arc<Scope>, hook: Option<Hook>, work: F) -> Self
+    pub(super) fn new<F>(context: super::context::Context, hook: Option<Hook>, work: F) -> Self
     where
         F: Future<Output = Result<Response, E>> + Send + 'static,
     {
+        let (scope, late) = (context.scope, context.late);
         let (work, outer) = (scope.around(work), scope.clone());
         let rest = Box::pin(async move {
             let _kept = Kept(&scope);
@@ -61,7 +65,7 @@ impl<E: Send> ResponseFuture<E> {
             }
             Ok(body::hold_until_end(&scope, response).await)
         });
-        Self { rest: Some(rest), scope: outer }
+        Self { rest: Some(rest), scope: outer, late }
     }
 }
 
@@ -82,7 +86,12 @@ impl<E> Future for ResponseFuture<E> {
 impl<E> Drop for ResponseFuture<E> {
     fn drop(&mut self) {
         if let Some(rest) = self.rest.take().filter(|_| self.scope.outlives_client()) {
-            self.scope.detach(rest);
+            let (sender, receiver) = oneshot::channel();
+            if let Some(late) = &self.late {
+                *late.lock() = Some(receiver);
+            }
+            self.scope
+                .detach(rest.map(|response| response.ok().map(|response| sender.send(response))));
         }
     }
 }

@@ -105,8 +105,7 @@ impl<T: Lockable> Locked<T> {
         let names = Names::collect(context.scope.owner.locks(), value.lock_names());
         let mut order = Order::new(names, Label::fixed(std::any::type_name::<T>()));
         order.kind = value.lock_kind();
-        context.lock(&order).await?;
-        Ok(Self { value, guard: last_guard(&context)? })
+        Ok(Self { value, guard: context.lock(&order, Guard::clone).await? })
     }
 }
 
@@ -156,16 +155,14 @@ impl<S: Sync> FromRequestParts<S> for Guard {
     type Rejection = Rejection;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Rejection> {
-        last_guard(&Context::of(&parts.extensions)?)
+        let guard =
+            parts.extensions.get::<Context>().and_then(|context| context.scope.last_guard());
+        guard.ok_or_else(|| {
+            let fix = "this handler extracts a Guard, but no layer takes a lock for this request: \
+                       add .route_layer(LockLayer::new(&locks, template))";
+            Rejection::wiring(&parts.extensions, fix)
+        })
     }
-}
-
-fn last_guard(context: &Context) -> Result<Guard, Rejection> {
-    context.scope.last_guard().ok_or_else(|| {
-        Rejection::wiring(
-            "this handler extracts a Guard, but no LockLayer above it takes a lock for this method",
-        )
-    })
 }
 
 /// Why [`Locked`] was not extracted.

@@ -74,7 +74,7 @@ fn fill(pieces: &[Piece], parts: &mut Parts, max_len: usize) -> Result<LockName,
                         parts,
                         format!(
                             "the lock's template uses {{{param}}}, but the route has only {known:?} here: \
-                         correct the name, or put the layer on the route with route_layer"
+                         correct the name, use Locked<Query<_>> for a query parameter, or put the layer on the route with route_layer"
                         ),
                     ));
                 }
@@ -150,6 +150,7 @@ fn path_params(parts: &mut Parts) -> Result<RawPathParams, Rejection> {
             Err(Rejection::BadName(error.body_text()))
         }
         _ => Err(Rejection::wiring(
+            &parts.extensions,
             "this LockLayer runs before routing, so it sees no path parameters: mount it with \
              route_layer or Router::layer instead of around the Router",
         )),
@@ -157,7 +158,7 @@ fn path_params(parts: &mut Parts) -> Result<RawPathParams, Rejection> {
 }
 
 fn misplaced(parts: &mut Parts, fix: String) -> Rejection {
-    if is_unrouted(parts) { Rejection::NoRoute } else { Rejection::wiring(fix) }
+    if is_unrouted(parts) { Rejection::NoRoute } else { Rejection::wiring(&parts.extensions, fix) }
 }
 
 /// Whether axum is sending the request to a fallback. `Router::layer` runs for those too.

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
+use axum::extract::MatchedPath;
 use axum::response::{IntoResponse, Response};
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, StatusCode};
+use http::{Extensions, HeaderValue, StatusCode};
 
 use crate::error::Error;
 
@@ -93,9 +94,9 @@ impl Rejection {
     }
 
     /// Logs the mistake, since the client who sees the 500 cannot mend it.
-    pub(super) fn wiring(fix: impl Into<String>) -> Self {
+    pub(super) fn wiring(request: &Extensions, fix: impl Into<String>) -> Self {
         let fix = fix.into();
-        tracing::error!("{fix}");
+        tracing::error!(route = request.get::<MatchedPath>().map(MatchedPath::as_str), "{fix}");
         Self::Wiring(fix)
     }
 }

@@ -77,10 +77,10 @@ where
         let config = &*self.config;
         let passes = if config.accepts_passes { passes(request.headers()) } else { Vec::new() };
         let (context, request) = Context::enter(&config.locks, config.terms, passes, request);
-        let (scope, hook) = (context.scope.clone(), config.hook.clone());
+        let hook = config.hook.clone();
         if config.namings.is_empty() {
             return ResponseFuture::new(
-                scope,
+                context,
                 hook,
                 self.inner.call(request).map_ok(|response| response.map(Body::new)),
             );
@@ -89,9 +89,9 @@ where
         let (mut parts, body) = request.into_parts();
         let order = config.order(&mut parts);
         let call = self.inner.clone().oneshot(Request::from_parts(parts, body));
-        ResponseFuture::new(scope, hook, async move {
+        ResponseFuture::new(context.clone(), hook, async move {
             let locked = match &order {
-                Ok(Some(order)) => context.lock(order).await,
+                Ok(Some(order)) => context.lock(order, |_| ()).await,
                 Ok(None) => Ok(()),
                 Err(rejection) => Err(rejection.clone()),
             };

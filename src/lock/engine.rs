@@ -35,7 +35,7 @@ pub(super) struct Engine {
 
 impl Engine {
     pub(super) fn new(store: Arc<dyn Store>, doubts: Arc<Doubts>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self {
+        let engine = Arc::new(Self {
             traits: store.traits(),
             queues: Queues::new(store.clone(), settings.max_waiters),
             store,
@@ -45,7 +45,10 @@ impl Engine {
             closing: AtomicBool::new(false),
             tasks: AtomicUsize::new(0),
             serial: AtomicU64::new(1),
-        })
+        });
+        // Here rather than at the first lock, which may be taken on a runtime that then sits idle.
+        engine.watchdog.start(&engine);
+        engine
     }
 
     pub(super) fn next_serial(&self) -> u64 {

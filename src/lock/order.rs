@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::OptionFuture;
 use futures_util::stream::FuturesOrdered;
 use smallvec::SmallVec;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::builder::{LEASE_TOO_SHORT, MIN_LEASE};
@@ -84,9 +85,23 @@ impl Order {
             passes: scope.map_or(&[], Scope::passes),
         };
         let start = scope.map(|scope| (scope, Instant::now()));
-        let result = match names {
-            [name] => owner.take(name, &terms).await,
-            _ => Box::pin(self.take_set(owner, &terms)).await,
+        let take = async {
+            match names {
+                [name] => owner.take(name, &terms).await,
+                _ => Box::pin(self.take_set(owner, &terms)).await,
+            }
+        };
+        // Another branch of the owner may come to hold a lock, and then this wait needs an end too.
+        let overdue = || async {
+            owner.wait_for(|| owner.count_besides(names) > 0).await;
+            sleep(engine.settings.wait).await;
+        };
+        let overdue: OptionFuture<_> =
+            (limit.is_none() && owner.is_shared()).then(|| Box::pin(overdue())).into();
+        let result = tokio::select! {
+            biased;
+            result = take => result,
+            Some(()) = overdue => Err(Error::Busy.into()),
         };
         if let Some((scope, start)) = start {
             scope.charge(start.elapsed());

@@ -1,6 +1,7 @@
 //! Re-entry: which leases an owner has, and how many guards stand on each.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -40,6 +41,8 @@ struct Inner {
     holds: Mutex<SmallVec<[Hold; 1]>>,
     /// A lease was lost, or a name that was being taken no longer is.
     changed: Notify,
+    /// A lost lease has left `holds` while guards still stood on it.
+    lost_one: AtomicBool,
 }
 
 struct Hold {
@@ -82,7 +85,12 @@ impl Owner {
     }
 
     pub(super) fn of(locks: Locks) -> Self {
-        Self(Arc::new(Inner { locks, holds: Mutex::default(), changed: Notify::new() }))
+        Self(Arc::new(Inner {
+            locks,
+            holds: Mutex::default(),
+            changed: Notify::new(),
+            lost_one: AtomicBool::new(false),
+        }))
     }
 
     /// Takes a lock for this owner, when awaited.
@@ -166,6 +174,7 @@ impl Owner {
                     // The guards on a lost lease stay lost, and the name is taken afresh.
                     None => {
                         holds[at] = vacant();
+                        self.0.lost_one.store(true, Relaxed);
                         lease.lose("it ran out");
                         self.engine().give_back(&lease, None);
                     }
@@ -230,10 +239,17 @@ impl Owner {
         self.0.holds.lock().iter().any(|hold| hold.lease.is_some())
     }
 
+    /// Whether another task or branch could take locks for it.
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     /// How many locks it holds that are not among `names`, which are sorted.
     pub(super) fn count_besides(&self, names: &[LockName]) -> usize {
         let counts = |hold: &&Hold| {
-            !hold.name.as_str().starts_with(RESERVED) && names.binary_search(&hold.name).is_err()
+            hold.lease.is_some()
+                && !hold.name.as_str().starts_with(RESERVED)
+                && names.binary_search(&hold.name).is_err()
         };
         self.0.holds.lock().iter().filter(counts).count()
     }
@@ -242,14 +258,15 @@ impl Owner {
         let holds = self.0.holds.lock();
         let mut leases = holds.iter().filter_map(|hold| hold.lease.as_ref()).peekable();
         let now = leases.peek().map(|_| Instant::now());
-        now.is_some_and(|now| leases.any(|lease| lease.is_lost(now)))
+        self.0.lost_one.load(Relaxed)
+            || now.is_some_and(|now| leases.any(|lease| lease.is_lost(now)))
     }
 
-    /// Waits until `lost` is true. It is checked again whenever a lease of this owner is lost.
-    pub(super) async fn wait_for(&self, lost: impl Fn() -> bool) {
+    /// Waits for a condition, which is checked again whenever this owner takes or loses a lease.
+    pub(super) async fn wait_for(&self, condition: impl Fn() -> bool) {
         loop {
             let changed = self.0.changed.notified();
-            if lost() {
+            if condition() {
                 return;
             }
             changed.await;

@@ -157,10 +157,11 @@ impl Scope {
     }
 
     /// Takes locks for a layer or an extractor, and keeps them until [`Self::take_guards`].
-    pub(crate) async fn lock(&self, order: &Order) -> Result<(), Error> {
+    pub(crate) async fn lock<T>(&self, order: &Order, look: fn(&Guard) -> T) -> Result<T, Error> {
         let guard = self.at_door(order).await?;
+        let seen = look(&guard);
         self.kept.lock().push(guard);
-        Ok(())
+        Ok(seen)
     }
 
     /// A clone of the guard that was kept last, here or in a scope around this one.

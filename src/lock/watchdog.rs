@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until};
 
@@ -56,6 +57,16 @@ impl Watchdog {
         &self.leases[lease.serial as usize % SHARDS]
     }
 
+    /// Starts the task on the current runtime, unless it is running or there is none.
+    pub(super) fn start(self: &Arc<Self>, engine: &Arc<Engine>) {
+        if !self.running.load(SeqCst)
+            && let Ok(runtime) = Handle::try_current()
+            && !self.running.swap(true, SeqCst)
+        {
+            runtime.spawn(run(Running(self.clone()), Arc::downgrade(engine)));
+        }
+    }
+
     /// `doubts` is the count under which the lease was granted.
     pub(super) fn register(
         self: &Arc<Self>,
@@ -66,9 +77,7 @@ impl Watchdog {
         let mut shard = self.shard(lease).lock();
         lease.set_slot(shard.insert(lease.clone()) as u32);
         drop(shard);
-        if !self.running.load(SeqCst) && !self.running.swap(true, SeqCst) {
-            tokio::spawn(run(Running(self.clone()), Arc::downgrade(engine)));
-        }
+        self.start(engine);
         if doubts != self.doubts.count() {
             self.wake_by(self.epoch);
         }

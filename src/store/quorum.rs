@@ -30,7 +30,8 @@ pub(super) struct Quorum {
     runtime: Handle,
 }
 
-type Ballots = FuturesUnordered<oneshot::Receiver<Outcome>>;
+/// Each member's index and outcome.
+type Ballots = FuturesUnordered<oneshot::Receiver<(usize, Outcome)>>;
 
 #[derive(Default)]
 struct Tally {
@@ -40,6 +41,7 @@ struct Tally {
     /// The greatest grant, or else the last agreeing answer.
     agreed: Option<Answer>,
     failure: Option<Failure>,
+    granters: Vec<usize>,
 }
 
 impl Quorum {
@@ -51,14 +53,19 @@ impl Quorum {
         self.members.len() / 2 + 1
     }
 
-    /// Callbacks rather than waiters, so that the members who answer late still run the command.
     fn broadcast(&self, command: &Command) -> Ballots {
-        let ask = |member: &Arc<dyn Store>| {
+        self.ask(0..self.members.len(), command)
+    }
+
+    /// Callbacks rather than waiters, so that the members who answer late still run the command.
+    fn ask(&self, members: impl IntoIterator<Item = usize>, command: &Command) -> Ballots {
+        let ask = |index: usize| {
             let (sender, receiver) = oneshot::channel();
-            member.submit(command.clone(), Reply::callback(|outcome| drop(sender.send(outcome))));
+            let reply = Reply::callback(move |outcome| drop(sender.send((index, outcome))));
+            self.members[index].submit(command.clone(), reply);
             receiver
         };
-        self.members.iter().map(ask).collect()
+        members.into_iter().map(ask).collect()
     }
 
     /// Counts answers until the result is known.
@@ -72,7 +79,9 @@ impl Quorum {
                 None => ballots.next().await,
             };
             let Some(ballot) = ballot else { break };
-            match ballot.unwrap_or_else(|_| Err(Failure::stopped())) {
+            let (member, outcome) = ballot.unwrap_or_else(|_| (0, Err(Failure::stopped())));
+            tally.granters.extend(matches!(outcome, Ok(Answer::Granted(_))).then_some(member));
+            match outcome {
                 // One record is proof that the work was done.
                 Ok(record @ Answer::Recorded(_)) => return Tally { agreed: Some(record), ..tally },
                 Ok(Answer::Busy(_) | Answer::NotHeld) => tally.no += 1,
@@ -98,7 +107,7 @@ impl Quorum {
         let acquiring = matches!(command.op, Op::Acquire { .. } | Op::Claim);
         let outcome = match tally.agreed {
             Some(Answer::Granted(fence)) if tally.yes >= self.majority() => {
-                self.seal(command, fence).await
+                self.seal(command, fence, tally.granters).await
             }
             Some(record @ Answer::Recorded(_)) => Ok(record),
             Some(answer) if tally.yes >= self.majority() => Ok(answer),
@@ -110,6 +119,10 @@ impl Quorum {
             _ if !acquiring && tally.no > 0 && matches!(command.op, Op::Renew) => {
                 Ok(Answer::NotHeld)
             }
+            // A record is tried again until a majority has it, or has a successor.
+            _ if matches!(command.op, Op::Record(_)) && tally.no < self.majority() => {
+                Err(no_majority(tally.failure))
+            }
             _ if tally.yes + tally.no >= self.majority() => Ok(Answer::NotHeld),
             _ => Err(no_majority(tally.failure)),
         };
@@ -119,11 +132,11 @@ impl Quorum {
         outcome
     }
 
-    /// Raises a majority's counters to the token. Any later majority shares a member with this
-    /// one, so its token is greater.
-    async fn seal(&self, command: &Command, fence: u64) -> Outcome {
+    /// Raises the granters' counters to the token. Any later majority has one of them grant after
+    /// this, so its token is greater.
+    async fn seal(&self, command: &Command, fence: u64, granters: Vec<usize>) -> Outcome {
         let raise = command.with(Op::Fence { floor: fence });
-        let tally = self.count(self.broadcast(&raise), &raise.op).await;
+        let tally = self.count(self.ask(granters, &raise), &raise.op).await;
         if tally.yes >= self.majority() {
             Ok(Answer::Granted(fence))
         } else {

@@ -82,3 +82,31 @@ impl Log {
         self.0.lock().unwrap().len()
     }
 }
+
+/// Allowed on top of a promised bound, for a machine that is running other tests.
+pub const SLACK_MICROS: u64 = 1_000_000;
+
+/// After subscribing, a waiter tries once more. Nothing outside shows when it has, so this is
+/// waited for; if it were too short, a test would prove less but not fail.
+pub const SETTLE: Duration = ms(30);
+
+pub async fn until_asleep(server: &Server, key: &str) {
+    eventually("the waiter has subscribed", async || server.listeners(key) > 0).await;
+    tokio::time::sleep(SETTLE).await;
+}
+
+pub async fn timed(future: impl Future) -> Duration {
+    let start = std::time::Instant::now();
+    future.await;
+    start.elapsed()
+}
+
+/// `round` returns how long a waiter that had just gone to sleep took to get the lock. It would
+/// not poll for 500 ms, so a round under 250 ms is a message's doing. Most rounds must be.
+pub async fn assert_woken_by_message(mut round: impl AsyncFnMut() -> Duration) {
+    let mut times = Vec::new();
+    while times.iter().filter(|time| **time < ms(250)).count() < 3 {
+        assert!(times.len() < 5, "the waiter was left to poll: {times:?}");
+        times.push(round().await);
+    }
+}

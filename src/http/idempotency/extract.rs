@@ -34,6 +34,7 @@ impl<S: Sync> FromRequestParts<S> for Idempotency {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Rejection> {
         parts.extensions.get::<Self>().cloned().ok_or_else(|| {
             Rejection::wiring(
+                &parts.extensions,
                 "this handler extracts Idempotency, but the request has no claim: add an \
                  IdempotencyLayer, or extract Option<Idempotency> if a request may have no key",
             )

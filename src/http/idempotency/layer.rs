@@ -131,12 +131,19 @@ impl IdempotencyLayer {
     }
 
     /// Lets an API call with no key through, instead of answering 400.
+    ///
+    /// # Panics
+    ///
+    /// On a webhook's layer, where every delivery needs its id.
+    #[track_caller]
     pub fn key_optional(self) -> Self {
+        assert!(!self.0.policy.is_webhook(), "key_optional is for IdempotencyLayer::api");
         self.with(|config| config.key_optional = true)
     }
 
     /// The largest request body, for this layer and the handler. The default is axum's
-    /// [`DefaultBodyLimit`](axum::extract::DefaultBodyLimit), but 25 MiB for GitHub.
+    /// [`DefaultBodyLimit`](axum::extract::DefaultBodyLimit) as set outside this layer, but 25 MiB
+    /// for GitHub.
     pub fn body_limit(self, bytes: usize) -> Self {
         self.with(|config| config.body_limit = Some(bytes))
     }

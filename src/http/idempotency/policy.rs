@@ -74,7 +74,10 @@ impl Policy {
             }
             #[cfg(feature = "webhooks")]
             Self::Webhook { endpoint, sender } => {
-                sender.verify(&parts.headers, body, std::time::SystemTime::now())?;
+                let verified = sender.verify(&parts.headers, body, std::time::SystemTime::now());
+                verified.inspect_err(
+                    |why| tracing::warn!(endpoint, %why, "refused a webhook delivery"),
+                )?;
                 Ok(sender.delivery_id(parts, body)?.map(|id| identity("webhook", endpoint, id)))
             }
         }

@@ -17,7 +17,7 @@ use super::Idempotency;
 use super::layer::Config;
 use super::record::{self, Content, Fingerprint};
 use crate::error::Error;
-use crate::http::context::Context;
+use crate::http::context::{Context, Late};
 use crate::http::lookahead::Lookahead;
 use crate::http::naming::is_unrouted;
 use crate::http::service::inner_accessors;
@@ -57,24 +57,29 @@ where
     fn call(&mut self, request: http::Request<ReqBody>) -> Self::Future {
         let (inner, config) = (self.inner.clone(), self.config.clone());
         let (context, request) = Context::enter(&config.locks, config.terms, Vec::new(), request);
-        ResponseFuture::new(context.scope.clone(), config.hook.clone(), async move {
-            let (request, run) = match config.admit(&context, request).await {
+        ResponseFuture::new(context.clone(), config.hook.clone(), async move {
+            let (mut request, run) = match config.admit(&context, request).await {
                 Ok(Admitted::Run(request, run)) => (request, run),
                 Ok(Admitted::Replay(response)) => return Ok(response),
                 Err(rejection) => return Ok(rejection.into_response()),
             };
-            let response = inner.oneshot(request).await?.map(Body::new);
-            match run {
-                Some(run) if config.policy.records(&response) => {
-                    Ok(config.record(&context, run, response).await)
+            let Some(run) = run else { return Ok(inner.oneshot(request).await?.map(Body::new)) };
+            let late = Late::default();
+            request
+                .extensions_mut()
+                .insert(Context { late: Some(late.clone()), ..context.clone() });
+            let result = inner.oneshot(request).await.map(|response| response.map(Body::new));
+            let Some(late) = late.lock().take() else {
+                let response = result?;
+                return Ok(config.conclude(&context, run, response).await);
+            };
+            // A time-out has answered in place of the handler, which is still running.
+            context.scope.clone().detach(async move {
+                if let Ok(response) = late.await {
+                    config.conclude(&context, run, response).await;
                 }
-                // The client may retry at once, and must not be refused because of this claim.
-                Some((claim, _)) => {
-                    claim.release().await;
-                    Ok(response)
-                }
-                None => Ok(response),
-            }
+            });
+            result
         })
     }
 }
@@ -136,12 +141,17 @@ impl Config {
         Ok(response)
     }
 
-    async fn record(
+    async fn conclude(
         &self,
         context: &Context,
         (claim, fingerprint): (Claim, Fingerprint),
         response: Response,
     ) -> Response {
+        if !self.policy.records(&response) {
+            // The client may retry at once, and must not be refused because of this claim.
+            claim.release().await;
+            return response;
+        }
         let (parts, body) = response.into_parts();
         // The work is done, whatever becomes of the body or of this future.
         let mut done = claim.done(record::encode(&fingerprint, parts.status, None), self.keep);

@@ -68,6 +68,9 @@ fn missing(feature: &str) -> ConnectError {
 
 fn parse_url(url: &str) -> Result<Parsed, ConnectError> {
     let url = url.trim().trim_matches(['"', '\'']);
+    if url.is_empty() {
+        return Err(malformed("it is empty"));
+    }
     let (scheme, rest) =
         url.split_once("://").ok_or_else(|| malformed("it has no scheme, such as redis://"))?;
     let scheme = scheme.to_ascii_lowercase();
@@ -84,6 +87,14 @@ fn parse_url(url: &str) -> Result<Parsed, ConnectError> {
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     if path.contains('@') {
         return Err(malformed("a `/`, `?` or `#` in a password must be percent-encoded"));
+    }
+    // An option that was ignored could be one that asks for TLS.
+    let options =
+        path.split('#').next().and_then(|path| path.split_once('?')).unwrap_or_default().1;
+    if options.split('&').any(|option| !option.is_empty() && !option.starts_with("protocol=")) {
+        return Err(malformed(
+            "it takes no options after `?`: use rediss:// for TLS, and :password@ to log in",
+        ));
     }
     let (login, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
     let hosts: Vec<_> = hosts.split(',').map(str::trim).filter(|host| !host.is_empty()).collect();

@@ -104,9 +104,11 @@ pub(super) fn explain(info: &ConnectionInfo, error: &RedisError) -> ConnectError
     let (server, text) = (info.addr(), error.to_string());
     let mentions = |words: &[&str]| words.iter().any(|word| text.contains(word));
     if error.kind() == ErrorKind::AuthenticationFailed || mentions(&["NOAUTH", "WRONGPASS"]) {
-        ConnectError::lasting(format_args!(
-            "authentication failed at {server}: check the user and password"
-        ))
+        let fix = match info.redis_settings().password() {
+            Some(_) => "check the user and password",
+            None => "it needs a password, as in redis://:password@host",
+        };
+        ConnectError::lasting(format_args!("authentication failed at {server}: {fix}"))
     } else if error.code() == Some("NOPERM") {
         ConnectError::lasting(format_args!("the ACL at {server} lacks a permission: {text}"))
     } else if mentions(&["certificate", "Certificate", "fatal alert"]) {

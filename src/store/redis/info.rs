@@ -30,6 +30,13 @@ impl ServerInfo {
         self.number("uptime_in_seconds").is_some_and(|seconds| seconds < 2)
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        let limit = self.number("maxmemory").filter(|limit| *limit > 0);
+        let uncounted = self.number("mem_not_counted_for_evict").unwrap_or(0);
+        limit.zip(self.number("used_memory")).is_some_and(|(limit, used)| used - uncounted > limit)
+            && self.text("maxmemory_policy") == "noeviction"
+    }
+
     pub(super) fn has_sharded_pubsub(&self) -> bool {
         !self.text("redis_version").starts_with("6.")
     }

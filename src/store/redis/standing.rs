@@ -31,6 +31,7 @@ pub(super) struct Standing {
     /// False if the user opted out, or the server has no `WAIT`.
     pub(super) acknowledges: bool,
     has_authority: bool,
+    is_full: bool,
     has_replica: bool,
     replica_seen: Option<Instant>,
     /// When the authority was last asked and said that this node is master.
@@ -45,6 +46,7 @@ impl Standing {
             link: None,
             acknowledges,
             has_authority,
+            is_full: false,
             has_replica: false,
             replica_seen: None,
             confirmed: None,
@@ -63,6 +65,7 @@ impl Standing {
             self.paused_until = Some(Instant::now() + RESTART_PAUSE);
         }
         self.run_id = Some(run_id);
+        self.is_full = info.is_full();
         self.has_replica = info.has_replica();
         if self.has_replica {
             self.replica_seen = Some(Instant::now());
@@ -117,6 +120,7 @@ impl Standing {
         self.connection()?;
         match self.gate() {
             Gate::Shut(cause) => Err(cause),
+            _ if self.is_full => Err(Cause::new("Redis is at its maxmemory")),
             Gate::Open | Gate::AfterAck => self.pause().map_or(Ok(()), Err),
         }
     }

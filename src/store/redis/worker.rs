@@ -26,6 +26,8 @@ pub(super) struct Worker {
     server: Arc<Server>,
     router: Weak<Router>,
     queue: mpsc::UnboundedReceiver<Call>,
+    /// Taken from the queue, and not yet packed. They are here so that they fail with the rest.
+    gathered: Vec<Call>,
     in_flight: VecDeque<Batch>,
 }
 
@@ -35,7 +37,7 @@ impl Worker {
         router: Weak<Router>,
         queue: mpsc::UnboundedReceiver<Call>,
     ) -> Self {
-        Self { server, router, queue, in_flight: VecDeque::new() }
+        Self { server, router, queue, gathered: Vec::new(), in_flight: VecDeque::new() }
     }
 
     pub(super) async fn run(mut self) {
@@ -81,7 +83,8 @@ impl Worker {
         {
             router.finish(call, Err(Failure::Unknown(cause.clone())));
         }
-        while let Ok(call) = self.queue.try_recv() {
+        for call in self.gathered.drain(..).chain(std::iter::from_fn(|| self.queue.try_recv().ok()))
+        {
             router.finish(call, Err(Failure::NotSent(cause.clone())));
         }
     }
@@ -99,7 +102,6 @@ impl Worker {
             }
         });
         let mut replies = FuturesOrdered::new();
-        let mut calls = Vec::new();
         let mut crowded = false;
         loop {
             tokio::select! {
@@ -115,15 +117,15 @@ impl Worker {
                     }
                 }
                 error = &mut broken => return error,
-                1.. = self.queue.recv_many(&mut calls, MAX_CALLS), if replies.len() < MAX_IN_FLIGHT => {
+                1.. = self.queue.recv_many(&mut self.gathered, MAX_CALLS), if replies.len() < MAX_IN_FLIGHT => {
                     // Under load, the first task to submit wakes this one ahead of the others
                     // that are about to. Letting them run fills the batch, and takes no timer.
-                    if (crowded || !replies.is_empty()) && calls.len() < MAX_CALLS / 8 {
+                    if (crowded || !replies.is_empty()) && self.gathered.len() < MAX_CALLS / 8 {
                         tokio::task::yield_now().await;
-                        let room = MAX_CALLS - calls.len();
-                        calls.extend(std::iter::from_fn(|| self.queue.try_recv().ok()).take(room));
+                        let room = MAX_CALLS - self.gathered.len();
+                        self.gathered.extend(std::iter::from_fn(|| self.queue.try_recv().ok()).take(room));
                     }
-                    if let Some(pipeline) = self.prepare(std::mem::take(&mut calls), &mut packer) {
+                    if let Some(pipeline) = self.prepare(&mut packer) {
                         let mut connection = connection.clone();
                         replies.push_back(async move { pipeline.query_async::<Vec<Value>>(&mut connection).await });
                     }
@@ -133,7 +135,8 @@ impl Worker {
     }
 
     /// Refuses what the node's standing forbids, and packs the rest.
-    fn prepare(&mut self, mut calls: Vec<Call>, packer: &mut Packer) -> Option<Pipeline> {
+    fn prepare(&mut self, packer: &mut Packer) -> Option<Pipeline> {
+        let mut calls = std::mem::take(&mut self.gathered);
         calls.retain(|call| !call.reply.is_abandoned());
         let (gate, pause) = {
             let standing = self.server.standing.lock();

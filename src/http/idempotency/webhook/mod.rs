@@ -40,8 +40,8 @@ pub struct Sender {
     timestamp: Option<Timestamp>,
     signed: Vec<Signed>,
     id: DeliveryId,
-    /// Svix spells the `webhook-` headers `svix-`.
-    svix: bool,
+    /// How its headers start, and another way in which it may spell that.
+    alias: Option<(&'static str, &'static str)>,
     /// The values of `type` in a JSON body that has no id and needs none.
     handshakes: &'static [&'static str],
     pub(super) body_limit: Option<usize>,
@@ -80,7 +80,7 @@ impl Sender {
             timestamp: None,
             signed: vec![Signed::Body],
             id,
-            svix: false,
+            alias: None,
             handshakes: &[],
             body_limit: None,
         })

@@ -8,7 +8,11 @@ use crate::name::unquote;
 
 /// A secret from a file or an environment often comes with a newline or quotes.
 fn cleaned(secrets: impl IntoIterator<Item: AsRef<str>>) -> impl Iterator<Item = String> {
-    secrets.into_iter().map(|secret| unquote(secret.as_ref()).to_owned())
+    // A bare prefix is what an unset variable leaves, so it counts as empty.
+    secrets.into_iter().map(|secret| match unquote(secret.as_ref()) {
+        "whsec_" => String::new(),
+        secret => secret.to_owned(),
+    })
 }
 
 impl Sender {
@@ -33,7 +37,8 @@ impl Sender {
     /// Shopify. It signs neither the id nor a time.
     pub fn shopify(secrets: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, SecretError> {
         let id = DeliveryId::header("x-shopify-webhook-id");
-        Self::new("x-shopify-hmac-sha256", Encoding::Base64, id, cleaned(secrets))
+        let sender = Self::new("x-shopify-hmac-sha256", Encoding::Base64, id, cleaned(secrets))?;
+        Ok(Self { alias: Some(("x-shopify-", "shopify-")), ..sender })
     }
 
     /// Slack's Events API. `url_verification` and `app_rate_limited` have no id, so once verified
@@ -69,6 +74,6 @@ impl Sender {
             Timestamp::Header("webhook-timestamp"),
             "{header.webhook-id}.{timestamp}.{body}",
         );
-        Ok(Self { svix: true, ..sender })
+        Ok(Self { alias: Some(("webhook-", "svix-")), ..sender })
     }
 }

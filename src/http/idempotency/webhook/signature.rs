@@ -49,10 +49,10 @@ fn bad(problem: impl Into<String>) -> Rejection {
 impl Sender {
     /// The one value of a header, or what is wrong with it.
     pub(super) fn header<'a>(&self, headers: &'a HeaderMap, name: &str) -> Result<&'a str, String> {
+        let alias = self.alias.filter(|_| !headers.contains_key(name));
         let alias =
-            name.strip_prefix("webhook-").filter(|_| self.svix && !headers.contains_key(name));
-        let values = alias
-            .map_or_else(|| headers.get_all(name), |rest| headers.get_all(format!("svix-{rest}")));
+            alias.and_then(|(usual, other)| Some([other, name.strip_prefix(usual)?].concat()));
+        let values = headers.get_all(alias.as_deref().unwrap_or(name));
         let problem = match values.iter().next() {
             None => "is missing",
             Some(first) if values.iter().any(|value| value != first) => {
@@ -63,7 +63,8 @@ impl Sender {
                 Err(_) => "is not ASCII",
             },
         };
-        Err(format!("the header `{name}` {problem}"))
+        let alias = alias.map(|alias| format!(" (or `{alias}`)")).unwrap_or_default();
+        Err(format!("the header `{name}`{alias} {problem}"))
     }
 
     pub(in crate::http::idempotency) fn signature_header<'a>(

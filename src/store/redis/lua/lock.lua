@@ -58,11 +58,12 @@ local function acquire(key, field, ttl, kind)
     draw_fence()
     return renew(key, field, ttl, kind)
   end
-  local shared = mode == 'read' and kind == READ
+  if mode == 'read' and not moving() then
+    wait = live_reader(key)
+  end
+  local shared = wait and mode == 'read' and kind == READ
   if shared then
     wait = nil
-  elseif mode == 'read' and not moving() then
-    wait = live_reader(key)
   end
   local has_line
   if not wait and kind ~= PLAIN then

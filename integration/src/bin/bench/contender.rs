@@ -1,0 +1,215 @@
+//! One run of one Rust library, in a process of its own.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::{Bytes, to_bytes};
+use axum::http::Request;
+use axum::routing::post;
+use axum_lock::{IdempotencyLayer, Kind, Locks};
+use futures_util::future::join_all;
+use integration::ms;
+use integration::process::resident_bytes;
+use tower::ServiceExt;
+
+use crate::sample::{Histogram, Sample};
+use crate::workload::{Action, Job, Names, Peer, Workload};
+
+const LEASE: Duration = ms(30_000);
+/// The peers poll. Their defaults are 100 ms and more, and this is the least that tokio's timer gives.
+const RETRY: Duration = ms(1);
+const POOL: usize = 10_000;
+
+#[derive(Clone)]
+enum Client {
+    Ours(Locks, Kind),
+    Endpoint(Locks, Router, Bytes),
+    Rslock(rslock::LockManager),
+    Rlock(rlock::async_lock::RLock, bool),
+}
+
+struct Run {
+    workload: Workload,
+    end: Instant,
+    /// Whether each of the pool's names is held.
+    inside: Vec<AtomicBool>,
+    waits: Histogram,
+    faults: AtomicU64,
+}
+
+impl Client {
+    async fn connect(job: &Job) -> Self {
+        let locks = match job.peer {
+            Peer::Ours => Locks::connect(&job.url).await.expect("Redis is up"),
+            Peer::Embedded => Locks::in_memory(),
+            Peer::Rslock => {
+                let mut manager = rslock::LockManager::new(vec![job.url.as_str()]);
+                manager.set_retry(u32::MAX, RETRY);
+                return Self::Rslock(manager);
+            }
+            peer => {
+                let client =
+                    rlock::async_lock::RLock::new(job.url.as_str()).await.expect("Redis is up");
+                return Self::Rlock(client, peer == Peer::RlockOnDrop);
+            }
+        };
+        if let Action::First(size) | Action::Replay(size) = job.workload.action {
+            let layer = IdempotencyLayer::api(&locks, |_| Some("caller")).wait(LEASE);
+            let app = Router::new()
+                .route("/", post(async |body: Bytes| body).route_layer(layer))
+                .with_state(());
+            return Self::Endpoint(
+                locks,
+                app,
+                std::iter::repeat_with(|| fastrand::u8(..)).take(size).collect(),
+            );
+        }
+        let kinds = [Kind::Plain, Kind::Fair, Kind::Read, Kind::Write];
+        Self::Ours(
+            locks,
+            kinds.into_iter().find(|kind| kind.to_string() == job.workload.kind).expect("a kind"),
+        )
+    }
+
+    /// Runs `section` under the lock, and returns `None` if anything failed.
+    async fn cycle(
+        &self,
+        name: &str,
+        action: Action,
+        section: impl Future<Output = ()>,
+    ) -> Option<()> {
+        match self {
+            Self::Ours(locks, kind) => {
+                let guard = match action {
+                    Action::Set(size) => {
+                        locks.lock_all((0..size).map(|index| format!("{name}:{index}"))).await
+                    }
+                    _ => locks.lock(name).kind(*kind).await,
+                }
+                .ok()?;
+                for _ in 0..if action == Action::Reenter { 10 } else { 0 } {
+                    drop(guard.owner().lock(name).await.ok()?);
+                }
+                section.await;
+            }
+            Self::Endpoint(_, app, body) => {
+                let request = Request::post("/")
+                    .header("idempotency-key", name)
+                    .body(body.clone().into())
+                    .ok()?;
+                let response = ServiceExt::<axum::extract::Request>::oneshot(app.clone(), request)
+                    .await
+                    .ok()?;
+                to_bytes(response.into_body(), usize::MAX)
+                    .await
+                    .ok()
+                    .filter(|echo| echo == body)?;
+                section.await;
+            }
+            Self::Rslock(manager) => {
+                let lock = manager.acquire_no_guard(name, LEASE).await.ok()?;
+                section.await;
+                manager.unlock(&lock).await;
+            }
+            Self::Rlock(client, on_drop) => {
+                let options = rlock::AcquireOptions::builder().ttl(LEASE).retry_interval(RETRY);
+                let options = options.renewal_mode(rlock::RenewalMode::Disabled).build().ok()?;
+                let mut guard = client.acquire_mutex_with_options(name, options).await.ok()?;
+                section.await;
+                if !on_drop {
+                    guard.release().await.ok()?;
+                }
+            }
+        }
+        Some(())
+    }
+
+    async fn close(self) {
+        match self {
+            Self::Ours(locks, _) | Self::Endpoint(locks, ..) => locks.shutdown().await,
+            // What it has not released soon after the run, it has not kept up with.
+            Self::Rlock(client, _) => _ = tokio::time::timeout(ms(500), client.shutdown()).await,
+            Self::Rslock(_) => {}
+        }
+    }
+}
+
+/// Returns the cycles that ended in time, and the nanoseconds under the lock.
+async fn task(client: Client, run: Arc<Run>, id: usize) -> (u64, u64) {
+    let (workload, mut rng) = (&run.workload, fastrand::Rng::with_seed(id as u64));
+    let (mut name, mut cycles, mut held) = (String::new(), 0, 0);
+    let padding = "x".repeat(workload.name_len);
+    for serial in 0_u64.. {
+        let start = Instant::now();
+        if start >= run.end {
+            break;
+        }
+        let pooled = match workload.names {
+            Names::Distinct => None,
+            Names::One => Some(0),
+            Names::Uniform => Some(rng.usize(..POOL)),
+            Names::Skewed => Some((POOL as f64).powf(rng.f64()) as usize - 1),
+        };
+        name.clear();
+        _ = match pooled {
+            Some(index) => write!(name, "n:{index}"),
+            None if matches!(workload.action, Action::Replay(_)) => write!(name, "n:{id}"),
+            None => write!(name, "n:{id}:{serial}"),
+        };
+        name.push_str(padding.get(name.len()..).unwrap_or_default());
+        let flag = pooled.filter(|_| workload.kind != "read").map(|index| &run.inside[index]);
+        let section = async {
+            let granted = Instant::now();
+            run.waits.record((granted - start).as_nanos() as u64);
+            if flag.is_some_and(|flag| flag.swap(true, SeqCst)) {
+                run.faults.fetch_add(1, SeqCst);
+            }
+            if workload.work_micros > 0 {
+                // tokio's timer rounds up to the next millisecond, which would double the work.
+                let work = Duration::from_micros(workload.work_micros);
+                _ = tokio::task::spawn_blocking(move || std::thread::sleep(work)).await;
+                held +=
+                    if Instant::now() < run.end { granted.elapsed().as_nanos() as u64 } else { 0 };
+            }
+            flag.inspect(|flag| flag.store(false, SeqCst));
+            cycles += u64::from(granted < run.end);
+        };
+        if client.cycle(&name, workload.action, section).await.is_none() {
+            run.faults.fetch_add(1, SeqCst);
+        }
+        tokio::task::consume_budget().await;
+    }
+    (cycles, held)
+}
+
+pub async fn work(job: Job) -> Sample {
+    let workload = &job.workload;
+    let clients = join_all((0..workload.clients).map(|_| Client::connect(&job))).await;
+    let run = Arc::new(Run {
+        workload: workload.clone(),
+        end: Instant::now() + ms(job.millis),
+        inside: (0..POOL).map(|_| AtomicBool::new(false)).collect(),
+        waits: Histogram::new(),
+        faults: AtomicU64::new(0),
+    });
+    let start =
+        |id: usize| tokio::spawn(task(clients[id % clients.len()].clone(), run.clone(), id));
+    let tasks: Vec<_> = (0..workload.clients * workload.tasks).map(start).collect();
+    let mut sample = Sample { cycles: vec![0; clients.len()], ..Sample::default() };
+    for (id, task) in tasks.into_iter().enumerate() {
+        let (cycles, held) = task.await.expect("no task panics");
+        sample.cycles[id % clients.len()] += cycles;
+        sample.held += held;
+    }
+    sample.memory = resident_bytes(std::process::id());
+    join_all(clients.into_iter().map(Client::close)).await;
+    Sample {
+        total: run.waits.total(),
+        waits: run.waits.summary(),
+        faults: run.faults.load(SeqCst),
+        ..sample
+    }
+}

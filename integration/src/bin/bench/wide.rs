@@ -1,0 +1,92 @@
+//! This crate's other features and topologies, on their own.
+
+use integration::deployment::Topology;
+
+use crate::runner::{COLUMNS, Runner, cells, heading, setting};
+use crate::sample::{Sample, median};
+use crate::workload::{Action, Names, Peer, Workload};
+
+pub async fn features() {
+    let base = || Workload::distinct(256);
+    let mut rows = Vec::new();
+    let mut add = |title: String, workload: Workload| rows.push((title, workload, Peer::Ours));
+    for tasks in [1, 16, 256, 2560] {
+        add(format!("{tasks} tasks, distinct names"), Workload::distinct(tasks));
+    }
+    for tasks in [1, 16, 256, 2560] {
+        add(format!("3 × {tasks} tasks, one name"), Workload::contended(tasks));
+    }
+    add("512-byte names".to_owned(), Workload { name_len: 512, ..base() });
+    for (title, names) in [("uniform", Names::Uniform), ("skewed", Names::Skewed)] {
+        add(
+            format!("3 × 85 tasks, 10,000 {title} ids"),
+            Workload { names, ..Workload::contended(85) },
+        );
+    }
+    for size in [2, 64] {
+        add(format!("sets of {size}"), Workload { action: Action::Set(size), ..base() });
+    }
+    add("a lock and ten re-entries".to_owned(), Workload { action: Action::Reenter, ..base() });
+    for (kind, tasks) in
+        ["fair", "read", "write"].into_iter().flat_map(|kind| [(kind, 5), (kind, 500)])
+    {
+        add(
+            format!("{kind}: {} tasks in two clients, one name", 2 * tasks),
+            Workload { clients: 2, ..Workload::contended(tasks).kind(kind) },
+        );
+    }
+    for (size, bytes) in [("200 B", 200), ("64 KiB", 64 << 10), ("1 MiB", 1 << 20)] {
+        for (title, action) in [("first", Action::First(bytes)), ("replay", Action::Replay(bytes))]
+        {
+            add(
+                format!("idempotency, 16 tasks: {title}, {size}"),
+                Workload { action, ..Workload::distinct(16) },
+            );
+        }
+    }
+    rows.push(("embedded, distinct names".to_owned(), base(), Peer::Embedded));
+    rows.push((
+        "embedded, one name".to_owned(),
+        Workload { names: Names::One, ..base() },
+        Peer::Embedded,
+    ));
+
+    let mut runner = Runner::start(Topology::Single).await;
+    heading(
+        "Other features, on loopback, with 256 tasks unless said",
+        &format!("Workload | {COLUMNS}"),
+    );
+    for (title, workload, peer) in rows {
+        println!("| {title} | {} |", cells(&runner.compare(&workload, &[peer]).await[0]));
+    }
+}
+
+pub async fn topologies() {
+    let mut single = Runner::start(Topology::Single).await;
+    heading(
+        "Topologies, with replica acknowledgement",
+        &format!("Topology | Workload | {COLUMNS} | Of one server"),
+    );
+    for topology in Topology::ALL.into_iter().skip(1) {
+        let mut runner = Runner::start(topology).await;
+        for (title, workload) in [
+            ("256 tasks, distinct names", Workload::distinct(256)),
+            ("3 × 64 tasks, one name", Workload::contended(64)),
+        ] {
+            let (mut samples, mut ratios) = (Vec::<Sample>::new(), Vec::new());
+            for _ in 0..setting("BENCH_ROUNDS", 5) {
+                let millis = setting("BENCH_MILLIS", 1500);
+                let sample = runner.sample(&workload, Peer::Ours, millis).await;
+                ratios.push(
+                    sample.rate() / single.sample(&workload, Peer::Ours, millis).await.rate(),
+                );
+                samples.push(sample);
+            }
+            println!(
+                "| {topology} | {title} | {} | {:.0}% |",
+                cells(&samples),
+                100.0 * median(ratios)
+            );
+        }
+    }
+}

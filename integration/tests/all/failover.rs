@@ -1,0 +1,329 @@
+//! Masters that die, are cut off, are demoted, or give their slots away.
+
+use axum_lock::{Error, Kind, Locks, Release};
+use futures_util::future::join_all;
+use integration::deployment::{Deployment, SERVICE, Topology, start_sentinels};
+use integration::history::assert_serial;
+use integration::proxy::Proxy;
+use integration::server::Server;
+use integration::{eventually, ms, unix_micros, within};
+use tokio::task::JoinSet;
+
+use crate::support::*;
+
+/// Tasks in two clients that keep taking one name.
+async fn contend(
+    builder: axum_lock::Builder,
+    url: &str,
+    name: &'static str,
+    kinds: &[Kind],
+) -> (Log, JoinSet<()>) {
+    let (log, mut tasks) = (Log::default(), JoinSet::new());
+    for _ in 0..2 {
+        let locks = builder.clone().connect(url).await.unwrap();
+        for &kind in kinds {
+            let (locks, log) = (locks.clone(), log.clone());
+            tasks.spawn(async move {
+                loop {
+                    log.hold(
+                        &locks.lock(name).kind(kind).await.unwrap(),
+                        kind == Kind::Read,
+                        tokio::time::sleep(ms(2)),
+                    )
+                    .await;
+                }
+            });
+        }
+    }
+    (log, tasks)
+}
+
+async fn until_more_holds(log: &Log) {
+    let before = log.len();
+    eventually("grants go on", async || log.len() > before + 20).await;
+}
+
+#[track_caller]
+fn assert_unavailable(result: Result<axum_lock::Guard, Error>) {
+    assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
+}
+
+async fn survives_a_killed_master(topology: Topology) {
+    let mut deployment = Deployment::start(topology).await;
+    let url = deployment.url();
+    let (locks, replicas) = (connect(&url).await, replicas(1, &url, &[]).await);
+    let held = locks.lock("{x}held").await.unwrap();
+    let (log, _tasks) =
+        contend(Locks::builder().lease(LEASE), &url, "{x}hot", &[Kind::Plain; 3]).await;
+    let deliveries = || join_all((0..12).map(|id| replicas[0].client.deliver(&id.to_string(), "")));
+    let before = deliveries().await;
+    until_more_holds(&log).await;
+
+    let master = deployment.master_of("{x}").unwrap();
+    deployment.nodes[master].process.kill();
+    if topology == Topology::Replicated {
+        deployment.nodes[1].exec("REPLICAOF NO ONE");
+    }
+    let names_new_master = |sentinel: &&Server| {
+        sentinel.run::<(String, u16)>(&format!("SENTINEL GET-MASTER-ADDR-BY-NAME {SERVICE}")).1
+            == deployment.nodes[1].port
+    };
+    eventually("the new master is known", async || {
+        deployment.master_of("{x}").is_some()
+            && deployment.sentinels.iter().filter(names_new_master).count()
+                >= deployment.sentinels.len() * 2 / 3
+    })
+    .await;
+    let known = unix_micros();
+    drop(locks.lock("{x}fresh").await.unwrap());
+    assert!(unix_micros() < known + 1_000_000 + SLACK_MICROS);
+
+    until_more_holds(&log).await;
+    assert_serial(&log.holds());
+    assert!(
+        before
+            .iter()
+            .zip(deliveries().await)
+            .all(|(first, again)| again.is_replay() && first.hold() == again.hold())
+    );
+    assert_eq!(held.release().await, Release::Released);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sentinel_survives_a_killed_master() {
+    survives_a_killed_master(Topology::Sentinel).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cluster_survives_a_killed_master() {
+    survives_a_killed_master(Topology::Cluster).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replicated_group_survives_a_killed_master() {
+    survives_a_killed_master(Topology::Replicated).await;
+}
+
+#[tokio::test]
+async fn a_demoted_master_is_left_by_commands_and_by_the_subscriber() {
+    let deployment = Deployment::start(Topology::Replicated).await;
+    let [old, new] = [0, 1].map(|index| &deployment.nodes[index]);
+    let (a, b) = (connect(deployment.url()).await, connect(deployment.url()).await);
+    let holder = a.lock("x").await.unwrap();
+    let waiter = queue(&b, b.lock("x")).await;
+    until_asleep(old, "lock:x").await;
+
+    new.exec("REPLICAOF NO ONE");
+    eventually("the second claim is seen", async || a.status().ready.is_err()).await;
+    assert_unavailable(a.lock("y").wait(ms(3000)).await);
+    old.exec(&format!("REPLICAOF 127.0.0.1 {}", new.port));
+    eventually("the waiter listens at the new master", async || {
+        new.listeners("lock:x") == 1 && old.listeners("lock:x") == 0
+    })
+    .await;
+    eventually("the holder has the new master", async || a.status().ready.is_ok()).await;
+    assert_eq!(holder.release().await, Release::Released);
+    assert!(within(SOON, "the waiter", waiter).await.unwrap().is_ok());
+}
+
+/// A master, and a replica that reaches it through a proxy.
+async fn pair_with_link(config: &str) -> (Server, Proxy, Server) {
+    let master = Server::start(config).await;
+    let link = Proxy::start(master.port);
+    let replica = Server::start(&format!("{config}\nreplicaof 127.0.0.1 {}", link.port)).await;
+    eventually("the replica is in step", async || master.has_replicas(1)).await;
+    (master, link, replica)
+}
+
+#[tokio::test]
+async fn a_grant_that_no_replica_has_is_never_reported() {
+    let (master, link, replica) = pair_with_link("").await;
+    let locks = connect(master.url()).await;
+    let careless = Locks::builder().without_replica_ack().connect(master.url()).await.unwrap();
+    let _replicated = locks.lock("before").await.unwrap();
+    link.silence();
+    assert_unavailable(locks.lock("x").wait(ms(1500)).await);
+    let _unsafe_grant = careless.lock("y").await.unwrap();
+    replica.exec("REPLICAOF NO ONE");
+    assert_eq!(replica.lock_keys(), ["lock:before"]);
+
+    // With no authority to ask, losing the replica altogether changes nothing.
+    link.heal();
+    eventually("the master is alone", async || !master.has_replicas(1)).await;
+    assert_unavailable(locks.lock("x").wait(ms(3500)).await);
+}
+
+#[tokio::test]
+async fn a_host_without_wait_works() {
+    let (master, _link, _replica) = pair_with_link("rename-command WAIT \"\"").await;
+    assert!(connect(master.url()).await.lock("x").no_wait().await.is_ok());
+}
+
+#[tokio::test]
+async fn a_master_whose_replica_died_serves_once_it_is_confirmed() {
+    for (topology, replicas) in [(Topology::Sentinel, 1..2), (Topology::Cluster, 3..6)] {
+        let mut deployment = Deployment::start(topology).await;
+        let locks = connect(deployment.url()).await;
+        deployment.nodes[replicas].iter_mut().for_each(|replica| replica.process.kill());
+        assert!(locks.lock("x").wait(SOON).await.is_ok(), "{topology}");
+        assert!(connect(deployment.url()).await.lock("y").no_wait().await.is_ok(), "{topology}");
+    }
+}
+
+/// The old master drops its replica after 2 s, so that only the authority's silence holds it back.
+async fn cut_off_together(topology: Topology) {
+    let master = Server::start("repl-timeout 2\nrepl-ping-replica-period 1").await;
+    let front = Proxy::start(master.port);
+    let inside = Locks::builder().lease(ms(4000));
+    let replica = Server::start(&format!("replicaof 127.0.0.1 {}", front.port)).await;
+    eventually("the replica is in step", async || master.has_replicas(1)).await;
+    let sentinels = if topology == Topology::Sentinel {
+        start_sentinels(front.port, "").await
+    } else {
+        Vec::new()
+    };
+    let far_side = if sentinels.is_empty() {
+        vec![replica.port]
+    } else {
+        sentinels.iter().map(|sentinel| sentinel.port).collect()
+    };
+    let links: Vec<_> = far_side.iter().map(|port| Proxy::start(*port)).collect();
+    let deployment = Deployment { topology, nodes: vec![master, replica], sentinels };
+    let url = |master: u16, others: Vec<u16>| {
+        deployment.url_through(
+            &[Vec::from_iter((topology == Topology::Replicated).then_some(master)), others]
+                .concat(),
+        )
+    };
+    let inside = inside
+        .connect(url(deployment.nodes[0].port, links.iter().map(|link| link.port).collect()))
+        .await
+        .unwrap();
+    let holder = inside.lock("x").await.unwrap();
+
+    front.silence_others();
+    links.iter().for_each(Proxy::silence);
+    if topology == Topology::Replicated {
+        deployment.nodes[1].exec("REPLICAOF NO ONE");
+    }
+    let (from_old_master, successor) =
+        tokio::join!(inside.lock("y").wait(ms(9000)).into_future(), async {
+            eventually("the replica is promoted", async || deployment.nodes[1].is_master()).await;
+            let mut outside = None;
+            eventually("the new master is found", async || {
+                outside = Locks::connect(url(front.port, far_side.clone())).await.ok();
+                outside.is_some()
+            })
+            .await;
+            let successor = outside.unwrap().lock("x").await.unwrap();
+            assert!(holder.is_lost());
+            successor
+        });
+    assert_unavailable(from_old_master);
+    assert!(successor.fence() > holder.fence() && !deployment.nodes[0].has_replicas(1));
+    assert!(inside.inspect("y").await.is_ok(), "the old master can still be reached");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_holder_and_its_master_cut_off_from_the_sentinels_grant_nothing() {
+    cut_off_together(Topology::Sentinel).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_holder_and_its_master_cut_off_from_the_group_grant_nothing() {
+    cut_off_together(Topology::Replicated).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_held_and_contended_lock_works_while_its_slot_moves() {
+    let deployment = Deployment::start(Topology::Cluster).await;
+    let (url, builder) = (deployment.url(), Locks::builder().lease(LEASE));
+    let locks = connect_short(&url).await;
+    let (held, reading) = (
+        locks.lock("{x}held").await.unwrap(),
+        locks.lock("{x}read").kind(Kind::Read).await.unwrap(),
+    );
+    let (plain, _tasks) = contend(builder.clone(), &url, "{x}hot", &[Kind::Plain; 2]).await;
+    let (mixed, _tasks) =
+        contend(builder, &url, "{x}mixed", &[Kind::Fair, Kind::Read, Kind::Write]).await;
+    // Tokens must go on from the counter wherever it is, and not from a node's clock.
+    let master = &deployment.nodes[deployment.master_of("{x}").unwrap()];
+    master.exec(&format!("INCRBY {} 3600000000", master.run::<Vec<String>>("KEYS *fence")[0]));
+
+    deployment.move_slot("{x}", async || ()).await;
+    until_more_holds(&mixed).await;
+    assert_eq!(reading.release().await, Release::Released);
+    deployment.move_slot("{x}", async || until_more_holds(&plain).await).await;
+    for log in [plain, mixed] {
+        until_more_holds(&log).await;
+        assert_serial(&log.holds());
+    }
+    assert_eq!(held.release().await, Release::Released);
+}
+
+#[tokio::test]
+async fn a_quorum_needs_a_majority_and_waits_for_no_more() {
+    let deployment = Deployment::start(Topology::Quorum).await;
+    let links: Vec<_> = deployment.ports().into_iter().map(Proxy::start).collect();
+    let locks = connect_short(
+        deployment.url_through(&links.iter().map(|link| link.port).collect::<Vec<_>>()),
+    )
+    .await;
+    links[0].silence();
+    // The silent member would take a lease to time out, and by then the grant would be void.
+    let guard = locks.lock("x").no_wait().await.unwrap();
+    assert!(tokio::time::timeout(2 * LEASE, guard.lost()).await.is_err());
+
+    links[1].cut();
+    within(SOON, "the loss", guard.lost()).await;
+    assert_unavailable(locks.lock("y").lease(ms(60_000)).no_wait().await);
+    eventually("the failed attempt is undone", async || {
+        !deployment.nodes[2].run::<bool>("EXISTS lock:y")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_quorums_tokens_rise_when_the_majority_changes() {
+    let deployment = Deployment::start(Topology::Quorum).await;
+    let links: Vec<_> = deployment.ports().into_iter().map(Proxy::start).collect();
+    let locks = connect_short(
+        deployment.url_through(&links.iter().map(|link| link.port).collect::<Vec<_>>()),
+    )
+    .await;
+    deployment.nodes[0].exec(&format!("SET lock:%%fence {}", unix_micros() + 3_600_000_000));
+    let mut last = 0;
+    for absent in [2, 0, 1, 2] {
+        links[absent].cut();
+        let guard = locks.lock("x").await.unwrap();
+        assert!(guard.fence() > std::mem::replace(&mut last, guard.fence()));
+        guard.release().await;
+        links[absent].heal();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn changes_of_master_under_load_leave_no_name_stuck() {
+    let deployment = Deployment::start(Topology::Replicated).await;
+    let (locks, log, mut tasks) =
+        (connect_short(deployment.url()).await, Log::default(), JoinSet::new());
+    for index in 0..64 {
+        let (locks, log) = (locks.clone(), log.clone());
+        tasks.spawn(async move {
+            loop {
+                let guard = locks.lock(("n", index % 32)).lease(LEASE).await.unwrap();
+                log.hold(&guard, false, async {}).await;
+            }
+        });
+    }
+    for round in 0..6 {
+        let (old, new) = (&deployment.nodes[round % 2], &deployment.nodes[1 - round % 2]);
+        new.exec("REPLICAOF NO ONE");
+        old.exec(&format!("REPLICAOF 127.0.0.1 {}", new.port));
+        deployment.wait_until_whole().await;
+        drop(locks.lock("probe").await.unwrap());
+        until_more_holds(&log).await;
+    }
+    tasks.shutdown().await;
+    until_idle(&locks).await;
+}
