@@ -142,11 +142,18 @@ impl Proxy {
         self.shared.state().trap.is_none()
     }
 
+    /// Whether a request is being held back.
+    pub fn is_holding(&self) -> bool {
+        self.shared.state().held.is_some()
+    }
+
     /// Sends the request that was held back, and waits for the server's reply.
     pub fn deliver(&self) {
         let (mut server, request) = self.shared.state().held.take().expect("a request is held");
         server.write_all(&request).expect("the server's side is open");
-        assert!(server.read(&mut [0; 64]).expect("a reply") > 0);
+        // A request that was cut in the middle gets no reply, so the end of the stream stands for one.
+        server.shutdown(Shutdown::Write).expect("the server's side is open");
+        _ = server.read(&mut [0; 64]);
     }
 
     /// Replaces text in replies with text of the same length.

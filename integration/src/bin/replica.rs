@@ -90,7 +90,7 @@ async fn relay(
 ) -> Result<Answer, Rejection> {
     let via = params.via.as_deref().unwrap_or_default();
     let (next, rest) = via.split_once(',').unwrap_or((via, ""));
-    let Ok(port) = next.parse() else { return Ok(work(&params, Some(guard.fence())).await) };
+    let Ok(port @ 1..) = next.parse() else { return Ok(work(&params, Some(guard.fence())).await) };
     let (start, pass) = (unix_micros(), guard.pass().await?);
     let line = format!("POST /relay/{id}?ms={}&via={rest}", params.ms.unwrap_or(0));
     let reply =
