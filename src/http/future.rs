@@ -37,16 +37,21 @@ impl Drop for Kept<'_> {
 }
 
 impl<E: Send> ResponseFuture<E> {
-    pub(super) fn new<F>(context: super::context::Context, hook: Option<Hook>, work: F) -> Self
+    /// `work` is a closure so that its future is built in place, and not moved into the box.
+    pub(super) fn new<F>(
+        context: super::context::Context,
+        hook: Option<Hook>,
+        work: impl FnOnce() -> F + Send + 'static,
+    ) -> Self
     where
         F: Future<Output = Result<Response, E>> + Send + 'static,
     {
         let (scope, late) = (context.scope, context.late);
-        let (work, outer) = (scope.around(work), scope.clone());
+        let outer = scope.clone();
         let rest = Box::pin(async move {
             let _kept = Kept(&scope);
             let mut response = {
-                let (mut work, mut stopped) = (pin!(work), pin!(scope.stopped()));
+                let (mut work, mut stopped) = (pin!(scope.around(work())), pin!(scope.stopped()));
                 let lost = || Ok(Error::Lost.into_response());
                 poll_fn(|cx| {
                     // A process that was paused wakes with both due, and the loss must come first.

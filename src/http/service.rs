@@ -79,24 +79,23 @@ where
         let (context, request) = Context::enter(&config.locks, config.terms, passes, request);
         let hook = config.hook.clone();
         if config.namings.is_empty() {
-            return ResponseFuture::new(
-                context,
-                hook,
-                self.inner.call(request).map_ok(|response| response.map(Body::new)),
-            );
+            let call = self.inner.call(request);
+            return ResponseFuture::new(context, hook, || {
+                call.map_ok(|response| response.map(Body::new))
+            });
         }
 
         let (mut parts, body) = request.into_parts();
         let order = config.order(&mut parts);
-        let call = self.inner.clone().oneshot(Request::from_parts(parts, body));
-        ResponseFuture::new(context.clone(), hook, async move {
+        let (inner, request) = (self.inner.clone(), Request::from_parts(parts, body));
+        ResponseFuture::new(context.clone(), hook, || async move {
             let locked = match &order {
                 Ok(Some(order)) => context.lock(order, |_| ()).await,
                 Ok(None) => Ok(()),
                 Err(rejection) => Err(rejection.clone()),
             };
             match locked {
-                Ok(()) => Ok(call.await?.map(Body::new)),
+                Ok(()) => Ok(inner.oneshot(request).await?.map(Body::new)),
                 Err(rejection) => Ok(rejection.into_response()),
             }
         })

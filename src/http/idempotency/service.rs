@@ -57,7 +57,7 @@ where
     fn call(&mut self, request: http::Request<ReqBody>) -> Self::Future {
         let (inner, config) = (self.inner.clone(), self.config.clone());
         let (context, request) = Context::enter(&config.locks, config.terms, Vec::new(), request);
-        ResponseFuture::new(context.clone(), config.hook.clone(), async move {
+        ResponseFuture::new(context.clone(), config.hook.clone(), || async move {
             let (mut request, run) = match config.admit(&context, request).await {
                 Ok(Admitted::Run(request, run)) => (request, run),
                 Ok(Admitted::Replay(response)) => return Ok(response),

@@ -20,6 +20,7 @@ use crate::error::{Cause, ConnectError};
 use crate::store::{Answer, Failure, Op};
 
 const MAX_IN_FLIGHT: usize = 4;
+const SMALL_BATCH: usize = MAX_CALLS / 4;
 const RECONNECT_DELAY: Duration = Duration::from_millis(50);
 
 pub(super) struct Worker {
@@ -120,12 +121,17 @@ impl Worker {
                 1.. = self.queue.recv_many(&mut self.gathered, MAX_CALLS), if replies.len() < MAX_IN_FLIGHT => {
                     // Under load, the first task to submit wakes this one ahead of the others
                     // that are about to. Letting them run fills the batch, and takes no timer.
-                    if (crowded || !replies.is_empty()) && self.gathered.len() < MAX_CALLS / 8 {
+                    if (crowded || !replies.is_empty()) && self.gathered.len() < SMALL_BATCH {
                         tokio::task::yield_now().await;
                         let room = MAX_CALLS - self.gathered.len();
                         self.gathered.extend(std::iter::from_fn(|| self.queue.try_recv().ok()).take(room));
                     }
-                    if let Some(pipeline) = self.prepare(&mut packer) {
+                    // With all the callers in one batch, Redis and this process would take turns
+                    // to be idle. Two halves keep both busy.
+                    let mut calls = std::mem::take(&mut self.gathered);
+                    let halves = replies.is_empty() && calls.len() >= SMALL_BATCH;
+                    let second = calls.split_off(if halves { calls.len() / 2 } else { calls.len() });
+                    for pipeline in [calls, second].into_iter().filter_map(|calls| self.prepare(calls, &mut packer)) {
                         let mut connection = connection.clone();
                         replies.push_back(async move { pipeline.query_async::<Vec<Value>>(&mut connection).await });
                     }
@@ -135,9 +141,9 @@ impl Worker {
     }
 
     /// Refuses what the node's standing forbids, and packs the rest.
-    fn prepare(&mut self, packer: &mut Packer) -> Option<Pipeline> {
-        let mut calls = std::mem::take(&mut self.gathered);
+    fn prepare(&mut self, mut calls: Vec<Call>, packer: &mut Packer) -> Option<Pipeline> {
         calls.retain(|call| !call.reply.is_abandoned());
+        calls.first()?;
         let (gate, pause) = {
             let standing = self.server.standing.lock();
             (standing.gate(), standing.pause())

@@ -17,7 +17,7 @@ local function inspect(key, _, most)
   return { ttl, mode or '', holders }
 end
 
-local function force_release(key, _, channel, _, _, read_write_channel)
+local function force_release(key, _, channel, _, read_write_channel)
   local lock = inspect(key, nil, 16)
   if lock == NOT_HELD then
     return NOT_HELD

@@ -4,23 +4,30 @@
 -- and a result for each command whose result is not its usual one. A negative position carries an
 -- error.
 
-local operations = {
-  a = acquire, A = acquire_or_stand, s = stand, n = renew, x = release, d = downgrade, j = join,
-  c = claim, r = record, f = fence, i = inspect, b = force_release,
-}
-local extra_values = { j = 1, r = 2, b = 1 }
-
 local letters, tail = args[2], tonumber(args[5])
 local extra = HEADER + 2 * #keys
 local reply = { args[1], 0 }
 local byte, sub, pcall = string.byte, string.sub, pcall
 
+-- Gives an operation the next `count` extra values after its usual arguments.
+local function with_extra(count, operation)
+  return function(key, field, value, kind)
+    extra = extra + count
+    return operation(key, field, value, kind, unpack(args, extra - count + 1, extra))
+  end
+end
+
+local operations = {
+  a = acquire, A = acquire_or_stand, s = stand, n = renew, x = release, d = downgrade, c = claim,
+  f = fence, i = inspect, j = with_extra(1, join), r = with_extra(2, record),
+  b = with_extra(1, force_release),
+}
+
 local function run(from, to)
   for position = from, to do
-    local letter, at = sub(letters, 2 * position - 1, 2 * position - 1), HEADER + 2 * position
-    local ok, result = pcall(operations[letter], keys[position], args[at - 1], args[at],
-      byte(letters, 2 * position), position, args[extra + 1], args[extra + 2])
-    extra = extra + (extra_values[letter] or 0)
+    local letter, at = 2 * position, HEADER + 2 * position
+    local ok, result = pcall(operations[sub(letters, letter - 1, letter - 1)],
+      keys[position], args[at - 1], args[at], byte(letters, letter), position)
     if result then
       reply[#reply + 1] = ok and position or -position
       reply[#reply + 1] = not ok and type(result) == 'table' and result.err or result

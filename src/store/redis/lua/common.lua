@@ -65,9 +65,9 @@ end
 -- Wakes the waiters, and returns how many processes listen. A refusal by the ACL is no reason to
 -- fail a release that has happened.
 local function publish(channel, message)
-  local listeners = tonumber(try('PUBLISH', channel, message)) or 0
+  local listeners = try('PUBLISH', channel, message)
   if layout == 's' then
-    return math.max(listeners, tonumber(try('SPUBLISH', channel, message)) or 0)
+    return math.max(tonumber(listeners) or 0, tonumber(try('SPUBLISH', channel, message)) or 0)
   end
-  return listeners
+  return listeners == 0 and 0 or tonumber(listeners) or 0
 end

@@ -137,7 +137,7 @@ local function downgrade(key, field, channel)
   publish(channel, '1')
 end
 
-local function join(key, field, ttl, kind, _, host)
+local function join(key, field, ttl, kind, host)
   if kind == READ then
     need_companions()
   end

@@ -6,7 +6,7 @@ local function claim(key, field, ttl)
 end
 
 -- A claimant whose lease has ended still did the work, so it may record unless it has a successor.
-local function record(key, field, keep, _, _, channel, bytes)
+local function record(key, field, keep, _, channel, bytes)
   if call('HEXISTS', key, 'record') == 0 then
     if call('HEXISTS', key, field) == 0 and call('EXISTS', key) == 1 then
       return NOT_HELD
