@@ -103,7 +103,7 @@ impl Engine {
     /// Releases a lease in the store, and frees its place in the queue.
     pub(super) fn give_back(self: &Arc<Self>, lease: &Lease, report: Option<Report>) {
         let Some(remains) = lease.end() else { return };
-        self.watchdog.unregister(lease, remains.slot);
+        self.watchdog.unregister(lease);
         tracing::debug!(name = ?lease.name, "releasing a lock");
         let command = self.command(lease, remains.kind, Op::Release { quiet: false });
         if let Some(pass) = remains.pass {
@@ -147,8 +147,8 @@ impl Engine {
 
     /// Ends a claim that the store has already replaced with its record.
     pub(super) fn forget(&self, lease: &Lease) {
-        if let Some(remains) = lease.end() {
-            self.watchdog.unregister(lease, remains.slot);
+        if lease.end().is_some() {
+            self.watchdog.unregister(lease);
             self.queues.stop_holding(&lease.name, false);
             self.queues.vacate(&lease.name);
         }

@@ -1,5 +1,6 @@
 //! One grant from the store, and how long it can be relied on.
 
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -46,6 +47,8 @@ pub(super) struct Lease {
     pub(super) ttl: Duration,
     pub(super) source: Source,
     pub(super) fixed: bool,
+    /// Where the watchdog keeps it.
+    pub(super) slot: AtomicU32,
     state: Mutex<State>,
 }
 
@@ -67,8 +70,6 @@ struct State {
     /// The store's count of doubts when the lease was last confirmed.
     doubts: u32,
     renewing: bool,
-    /// Where the watchdog keeps it.
-    slot: u32,
     owner: OwnerLink,
     pass: Option<Box<Issued>>,
 }
@@ -91,7 +92,6 @@ pub(super) enum Chore {
 /// What is needed to give a lease back.
 pub(super) struct Remains {
     pub(super) kind: Kind,
-    pub(super) slot: u32,
     pub(super) pass: Option<Box<Issued>>,
 }
 
@@ -123,15 +123,10 @@ impl Lease {
             turn_ends: Instant::now() + TURN_TIME,
             doubts: grant.doubts,
             renewing: false,
-            slot: 0,
             owner: OwnerLink::default(),
             pass: None,
         };
-        Self { name, serial, ttl, source, fixed, state: Mutex::new(state) }
-    }
-
-    pub(super) fn set_slot(&self, slot: u32) {
-        self.state.lock().slot = slot;
+        Self { name, serial, ttl, source, fixed, slot: AtomicU32::new(0), state: Mutex::new(state) }
     }
 
     pub(super) fn is_lost(&self, now: Instant) -> bool {
@@ -240,11 +235,7 @@ impl Lease {
     pub(super) fn end(&self) -> Option<Remains> {
         let mut state = self.state.lock();
         let was = std::mem::replace(&mut state.phase, Phase::Ended);
-        (was != Phase::Ended).then(|| Remains {
-            kind: state.kind,
-            slot: state.slot,
-            pass: state.pass.take(),
-        })
+        (was != Phase::Ended).then(|| Remains { kind: state.kind, pass: state.pass.take() })
     }
 
     fn renewal_due(&self, state: &State) -> Option<Instant> {

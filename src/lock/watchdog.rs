@@ -1,7 +1,7 @@
 //! The one task that renews every lease, declares losses, and gives back what nobody drops.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -75,7 +75,7 @@ impl Watchdog {
         doubts: u32,
     ) {
         let mut shard = self.shard(lease).lock();
-        lease.set_slot(shard.insert(lease.clone()) as u32);
+        lease.slot.store(shard.insert(lease.clone()) as u32, Relaxed);
         drop(shard);
         self.start(engine);
         if doubts != self.doubts.count() {
@@ -83,9 +83,9 @@ impl Watchdog {
         }
     }
 
-    pub(super) fn unregister(&self, lease: &Lease, slot: u32) {
+    pub(super) fn unregister(&self, lease: &Lease) {
         let mut shard = self.shard(lease).lock();
-        shard.try_remove(slot as usize);
+        shard.try_remove(lease.slot.load(Relaxed) as usize);
         if shard.is_empty() && shard.capacity() > 256 {
             *shard = Slab::new();
         }

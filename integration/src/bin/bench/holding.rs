@@ -12,10 +12,8 @@ use crate::runner::heading;
 const LOCKS: usize = 100_000;
 
 pub async fn run() {
-    let server = Server::start("slowlog-log-slower-than 0\nslowlog-max-len 100000").await;
+    let server = Server::start("slowlog-log-slower-than 200\nslowlog-max-len 100000").await;
     let locks = Locks::connect(server.url()).await.expect("Redis is up");
-    // The commands inside a script would fill the log, and they are all far quicker than this.
-    server.exec("CONFIG SET slowlog-log-slower-than 200");
     let before = resident_bytes(std::process::id());
     let mut guards = Vec::with_capacity(LOCKS);
     for first in (0..LOCKS).step_by(250) {

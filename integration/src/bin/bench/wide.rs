@@ -11,10 +11,10 @@ pub async fn features() {
     let mut rows = Vec::new();
     let mut add = |title: String, workload: Workload| rows.push((title, workload, Peer::Ours));
     for tasks in [1, 16, 256, 2560] {
-        add(format!("{tasks} tasks, distinct names"), Workload::distinct(tasks));
+        add(format!("distinct names, tasks: {tasks}"), Workload::distinct(tasks));
     }
     for tasks in [1, 16, 256, 2560] {
-        add(format!("3 × {tasks} tasks, one name"), Workload::contended(tasks));
+        add(format!("one name, tasks: 3 × {tasks}"), Workload::contended(tasks));
     }
     add("512-byte names".to_owned(), Workload { name_len: 512, ..base() });
     for (title, names) in [("uniform", Names::Uniform), ("skewed", Names::Skewed)] {
