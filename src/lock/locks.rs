@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use uuid::Uuid;
 
@@ -146,7 +145,8 @@ impl Locks {
         self.0.shut_down().await;
     }
 
-    pub(crate) fn longest_hold(&self) -> Duration {
+    #[cfg(feature = "webhooks")]
+    pub(crate) fn longest_hold(&self) -> std::time::Duration {
         self.0.settings.longest_hold
     }
 

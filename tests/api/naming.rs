@@ -35,7 +35,7 @@ async fn a_bad_name_is_400_and_says_which() {
     let app = Router::new()
         .route("/{id}", gate.handler().layer(LockLayer::new(&locks, "{id}:{header.x-id}")));
     let long = "x".repeat(5120);
-    let cases: [(&str, &[(&str, &str)], &str); 7] = [
+    let cases: [(&str, &[_], _); 7] = [
         ("1", &[], "`x-id` is missing"),
         ("1", &[("x-id", " ")], "`x-id` is empty"),
         ("1", &[("x-id", "1"), ("x-id", "2")], "`x-id` is repeated"),

@@ -84,7 +84,7 @@ where
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "it is matched as soon as it is made")]
+#[allow(clippy::large_enum_variant, reason = "it is matched as soon as it is made")]
 enum Admitted {
     /// Without a claim if the request has no key and needs none.
     Run(Request, Option<(Claim, Fingerprint)>),
