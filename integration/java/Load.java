@@ -100,7 +100,8 @@ final class Load {
         leave(granted);
         return CompletableFuture.completedFuture(null);
       }
-      var later = CompletableFuture.delayedExecutor(workMicros, TimeUnit.MICROSECONDS, Runnable::run);
+      var later =
+          CompletableFuture.delayedExecutor(workMicros, TimeUnit.MICROSECONDS, Runnable::run);
       return CompletableFuture.runAsync(() -> leave(granted), later);
     }
 
