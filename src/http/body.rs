@@ -35,6 +35,8 @@ pub(super) async fn hold_until_end(scope: &Arc<Scope>, mut response: Response) -
         });
     }
     if let Some(releasing) = release(scope, guards) {
+        // The response is finished, and a slow release must not turn it into a 503.
+        let _tolerant = scope.tolerate_loss();
         releasing.await;
     }
     if http_body::Body::is_end_stream(&body) { response } else { response.map(|_| Body::new(body)) }

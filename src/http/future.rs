@@ -90,13 +90,15 @@ impl<E> Future for ResponseFuture<E> {
 
 impl<E> Drop for ResponseFuture<E> {
     fn drop(&mut self) {
-        if let Some(rest) = self.rest.take().filter(|_| self.scope.outlives_client()) {
+        let Some(rest) = self.rest.take() else { return };
+        // If the handler is not to run, the channel closes and says that no response is coming.
+        let sender = self.late.as_ref().map(|late| {
             let (sender, receiver) = oneshot::channel();
-            if let Some(late) = &self.late {
-                *late.lock() = Some(receiver);
-            }
-            self.scope
-                .detach(rest.map(|response| response.ok().map(|response| sender.send(response))));
+            *late.lock() = Some(receiver);
+            sender
+        });
+        if self.scope.outlives_client() {
+            self.scope.detach(rest.map(|response| Some(sender?.send(response.ok()?))));
         }
     }
 }

@@ -20,7 +20,7 @@ pub(crate) enum Claimed {
 /// Dropping it lets the next claimant do the work.
 pub(crate) struct Claim {
     guard: Guard,
-    give_up: Instant,
+    longest_hold: Duration,
 }
 
 impl Scope {
@@ -35,9 +35,7 @@ impl Scope {
         let mut order = Order::new(Names::collect(self.owner.locks(), [name]), label);
         (order.claim, order.wait) = (true, Some(wait));
         match self.at_door(&order).await {
-            Ok(guard) => {
-                Ok(Claimed::First(Claim { guard, give_up: Instant::now() + self.longest_hold }))
-            }
+            Ok(guard) => Ok(Claimed::First(Claim { guard, longest_hold: self.longest_hold })),
             Err(Miss::Recorded(record)) => Ok(Claimed::Recorded(record)),
             Err(Miss::Error(error)) => Err(error),
         }
@@ -112,9 +110,10 @@ impl Drop for Done {
         let Some(mut claim) = self.claim.take() else { return };
         let (engine, record, keep) =
             (claim.guard.owner().engine().clone(), self.record.clone(), self.keep);
+        let give_up = Instant::now() + claim.longest_hold;
         engine.spawn(async move {
             while !claim.store(&record, keep).await {
-                if Instant::now() >= claim.give_up {
+                if Instant::now() >= give_up {
                     return tracing::error!(
                         "a finished request could not be recorded, so it may run again"
                     );

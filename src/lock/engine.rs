@@ -1,7 +1,7 @@
 //! What all the users of one `Locks` share, and the ways in which a lease leaves its holder.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -30,6 +30,8 @@ pub(super) struct Engine {
     pub(super) closing: AtomicBool,
     /// The spawned tasks that a shutdown waits for.
     pub(super) tasks: AtomicUsize,
+    /// The requests that wait for their locks, which it also waits for.
+    pub(super) entering: AtomicU32,
     serial: AtomicU64,
 }
 
@@ -44,6 +46,7 @@ impl Engine {
             watchdog: Watchdog::new(doubts),
             closing: AtomicBool::new(false),
             tasks: AtomicUsize::new(0),
+            entering: AtomicU32::new(0),
             serial: AtomicU64::new(1),
         });
         // Here rather than at the first lock, which may be taken on a runtime that then sits idle.

@@ -85,23 +85,9 @@ impl Order {
             passes: scope.map_or(&[], Scope::passes),
         };
         let start = scope.map(|scope| (scope, Instant::now()));
-        let take = async {
-            match names {
-                [name] => owner.take(name, &terms).await,
-                _ => Box::pin(self.take_set(owner, &terms)).await,
-            }
-        };
-        // Another branch of the owner may come to hold a lock, and then this wait needs an end too.
-        let overdue = || async {
-            owner.wait_for(|| owner.count_besides(names) > 0).await;
-            sleep(engine.settings.wait).await;
-        };
-        let overdue: OptionFuture<_> =
-            (limit.is_none() && owner.is_shared()).then(|| Box::pin(overdue())).into();
-        let result = tokio::select! {
-            biased;
-            result = take => result,
-            Some(()) = overdue => Err(Error::Busy.into()),
+        let result = match names {
+            [name] => take_one(owner, name, &terms).await,
+            _ => Box::pin(self.take_set(owner, &terms)).await,
         };
         if let Some((scope, start)) = start {
             scope.charge(start.elapsed());
@@ -133,7 +119,7 @@ impl Order {
             match self.try_set(owner, terms).await {
                 // An endless wait starts over, so that it never sits on some of the names for ever.
                 Err(Miss::Error(Error::Busy | Error::Unavailable(_) | Error::Lost))
-                    if terms.patience.is_endless() => {}
+                    if terms.patience.is_endless() && !owner.is_holding() => {}
                 result => return result.map(|guard| guard.led_by(self.names.first)),
             }
         }
@@ -162,8 +148,29 @@ impl Order {
                 terms.patience =
                     Patience::of(settings.wait.max(settings.store_timeout()), settings);
             }
-            guard.absorb(owner.take(name, &terms).await?);
+            guard.absorb(take_one(owner, name, &terms).await?);
         }
         if guard.is_lost() { Err(Error::Lost.into()) } else { Ok(guard) }
+    }
+}
+
+/// An endless wait gets an end if another branch of its owner comes to hold a lock.
+async fn take_one(owner: &Owner, name: &LockName, terms: &Terms<'_>) -> Result<Guard, Miss> {
+    let engine = owner.engine();
+    let overdue = || async {
+        loop {
+            owner.wait_for(|| owner.is_holding()).await;
+            sleep(engine.settings.wait).await;
+            if owner.is_holding() {
+                return engine.store.health().map_or_else(Error::Unavailable, |()| Error::Busy);
+            }
+        }
+    };
+    let may_come_to_hold = terms.patience.is_endless() && owner.is_shared();
+    let overdue: OptionFuture<_> = may_come_to_hold.then(|| Box::pin(overdue())).into();
+    tokio::select! {
+        biased;
+        result = owner.take(name, terms) => result,
+        Some(error) = overdue => Err(error.into()),
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -11,7 +12,7 @@ use tokio::time::Instant;
 
 use super::engine::{Engine, Report};
 use super::guard::Part;
-use super::lease::Lease;
+use super::lease::{Lease, Source};
 use super::ticket::{self, Miss, Terms, within};
 use super::{Acquire, Guard, Locks, pass};
 use crate::error::Error;
@@ -133,7 +134,7 @@ impl Owner {
                 Some(lease) => lease,
                 None => ticket::take(engine, name, terms).await?,
             };
-            match lease.adopt(OwnerLink(Arc::downgrade(&self.0)), terms.longest_hold) {
+            match lease.adopt(self.link(), terms.longest_hold) {
                 Some((fence, review)) => {
                     engine.watchdog.wake_by(review);
                     reservation.taken = Some((lease.clone(), terms.kind));
@@ -237,6 +238,22 @@ impl Owner {
 
     pub(crate) fn is_holding(&self) -> bool {
         self.0.holds.lock().iter().any(|hold| hold.lease.is_some())
+    }
+
+    /// Gives its claims the whole of the longest hold again, now that their work can start.
+    pub(super) fn restart_claims(&self, longest_hold: Duration) {
+        let holds = self.0.holds.lock();
+        for claim in holds
+            .iter()
+            .filter_map(|hold| hold.lease.as_ref())
+            .filter(|lease| lease.source == Source::Claim)
+        {
+            claim.adopt(self.link(), Some(longest_hold));
+        }
+    }
+
+    fn link(&self) -> OwnerLink {
+        OwnerLink(Arc::downgrade(&self.0))
     }
 
     /// Whether another task or branch could take locks for it.

@@ -153,7 +153,12 @@ impl Scope {
 
     pub(super) async fn at_door(&self, order: &Order) -> Result<Guard, Miss> {
         let _waiting = Raised::new(&self.request().at_door);
-        order.fill(&self.owner, Some(self)).await
+        let _counted = Raised::new(&self.owner.engine().entering);
+        let guard = order.fill(&self.owner, Some(self)).await?;
+        if self.is_persistent() {
+            self.owner.restart_claims(self.longest_hold);
+        }
+        Ok(guard)
     }
 
     /// Takes locks for a layer or an extractor, and keeps them until [`Self::take_guards`].

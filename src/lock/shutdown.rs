@@ -37,7 +37,11 @@ impl Engine {
         let (start, held) = (Instant::now(), || self.watchdog.count(|_| true) > 0);
 
         // A detached request may wait for as long as the longest hold, and then hold for as long.
-        let requests = || self.tasks.load(SeqCst) > 0 || self.watchdog.count(Lease::is_bounded) > 0;
+        let requests = || {
+            self.entering.load(SeqCst) > 0
+                || self.tasks.load(SeqCst) > 0
+                || self.watchdog.count(Lease::is_bounded) > 0
+        };
         wait_while(start + wait, || held() || requests()).await;
         self.watchdog.revoke("the process is shutting down", |lease| !lease.is_bounded());
         wait_while(start + 2 * longest_hold, requests).await;

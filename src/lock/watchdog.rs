@@ -155,25 +155,25 @@ impl Watchdog {
 
 async fn run(running: Running, engine: Weak<Engine>) {
     let watchdog = &running.0;
-    let rounds = Arc::new(Semaphore::new(ROUNDS_IN_FLIGHT));
+    let rounds = Arc::new(Semaphore::new(ROUND * ROUNDS_IN_FLIGHT));
     let mut renewals = VecDeque::new();
     loop {
         let next_scan = watchdog.epoch + Duration::from_micros(watchdog.next_scan.load(SeqCst));
+        let size = ROUND.min(renewals.len());
         let (scan, round) = tokio::select! {
             biased;
             () = sleep_until(next_scan) => (true, None),
             () = watchdog.doubts.raised.notified() => (true, None),
-            round = rounds.clone().acquire_owned(), if !renewals.is_empty() => (false, round.ok()),
+            round = rounds.clone().acquire_many_owned(size as u32), if size > 0 => (false, round.ok()),
             () = watchdog.rearm.notified() => (false, None),
         };
         let Some(engine) = engine.upgrade() else { return };
         if scan {
             watchdog.scan(&engine, &mut renewals);
         }
-        if let Some(round) = round.map(Arc::new) {
-            renewals
-                .drain(..ROUND.min(renewals.len()))
-                .for_each(|lease| renew(&engine, lease, round.clone()));
+        if let Some(mut round) = round {
+            // A permit each, so that a node that hangs holds up no more than its own leases' share.
+            renewals.drain(..size).for_each(|lease| renew(&engine, lease, round.split(1)));
             if renewals.is_empty() {
                 renewals = VecDeque::new();
             }
@@ -181,7 +181,7 @@ async fn run(running: Running, engine: Weak<Engine>) {
     }
 }
 
-fn renew(engine: &Engine, lease: Arc<Lease>, round: Arc<OwnedSemaphorePermit>) {
+fn renew(engine: &Engine, lease: Arc<Lease>, permit: Option<OwnedSemaphorePermit>) {
     let (kind, pass) = lease.renewal();
     let ttl = if lease.fixed { Duration::ZERO } else { lease.ttl };
     let command = Command { ttl, ..engine.command(&lease, kind, Op::Renew) };
@@ -190,7 +190,7 @@ fn renew(engine: &Engine, lease: Arc<Lease>, round: Arc<OwnedSemaphorePermit>) {
     }
     let asked = (Instant::now(), engine.watchdog.doubts.count());
     let reply = Reply::callback(move |outcome| {
-        drop(round);
+        drop(permit);
         match outcome {
             Ok(Answer::Done) => lease.renewed(Some(asked)),
             Ok(_) | Err(Failure::NotALock) => lease.lose("the store no longer has it"),

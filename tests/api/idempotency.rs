@@ -260,6 +260,12 @@ async fn a_handler_that_outlives_a_time_out_is_recorded() {
         .timeout(secs(1))
         .layer(LockLayer::new(&locks, "res"));
     let app = Router::new().route("/", gate.handler().layer(layers));
+    // While it waits for the lock, nothing has run and nothing is recorded.
+    let held = locks.lock("res").await.unwrap();
+    assert_eq!(app.send(keyed("POST /", ())).await.status, 504);
+    drop(held);
+    until_status(&locks, 0, 0).await;
+
     assert_eq!(app.send(keyed("POST /", ())).await.status, 504);
     app.send(keyed("POST /", ())).await.assert_problem(409, "still running");
     gate.open();

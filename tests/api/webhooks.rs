@@ -124,7 +124,7 @@ async fn a_duplicate_takes_over_when_the_first_delivery_fails() {
 
 #[tokio::test(start_paused = true)]
 async fn a_delivery_outlasts_its_sender_and_the_usual_wait_on_an_inner_lock() {
-    let (locks, gate) = (Locks::in_memory(), Gate::opened());
+    let (locks, gate) = (Locks::in_memory(), Gate::new());
     let runs = gate.clone();
     let app = app(
         &locks,
@@ -137,6 +137,9 @@ async fn a_delivery_outlasts_its_sender_and_the_usual_wait_on_an_inner_lock() {
     delivery.abort();
     tokio::time::sleep(secs(200)).await;
     drop(customer);
+    // The wait has not used up the handler's time.
+    tokio::time::sleep(secs(200)).await;
+    gate.open();
     gate.until_runs((1, 1)).await;
     assert!(app.send(github("s", "{}")).await.is_replay());
 }

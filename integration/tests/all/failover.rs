@@ -327,3 +327,36 @@ async fn changes_of_master_under_load_leave_no_name_stuck() {
     tasks.shutdown().await;
     until_idle(&locks).await;
 }
+
+#[tokio::test]
+async fn a_holder_learns_of_an_empty_restart_even_with_no_replica_to_acknowledge() {
+    let (mut master, link, _replica) = pair_with_link("").await;
+    let holder = connect(master.url()).await.lock("x").await.unwrap();
+    link.cut();
+    master.restart_empty().await;
+    let _successor = connect(master.url()).await.lock("x").await.unwrap();
+    assert!(holder.is_lost());
+}
+
+#[tokio::test]
+async fn a_master_cut_off_with_one_of_two_replicas_stops_granting() {
+    let (master, link, _far) = pair_with_link("").await;
+    let _near = Server::start(&format!("replicaof 127.0.0.1 {}", master.port)).await;
+    eventually("both replicas are in step", async || master.has_replicas(2)).await;
+    let sentinels = start_sentinels(master.port, "").await;
+    let links: Vec<_> = sentinels.iter().map(|sentinel| Proxy::start(sentinel.port)).collect();
+    let deployment = Deployment { topology: Topology::Sentinel, nodes: vec![master], sentinels };
+    let locks =
+        connect(deployment.url_through(&links.iter().map(|link| link.port).collect::<Vec<_>>()))
+            .await;
+
+    link.silence();
+    drop(locks.lock("x").wait(SOON).await.unwrap());
+    links.iter().for_each(Proxy::silence);
+    eventually("grants stop", async || locks.lock("x").no_wait().await.is_err()).await;
+    link.heal();
+    assert!(
+        locks.lock("x").wait(SOON).await.is_ok(),
+        "all the replicas stand in for the sentinels"
+    );
+}

@@ -73,10 +73,14 @@ where
                 let response = result?;
                 return Ok(config.conclude(&context, run, response).await);
             };
-            // A time-out has answered in place of the handler, which is still running.
+            // A time-out has answered in place of the handler, which is still running or never ran.
             context.scope.clone().detach(async move {
                 if let Ok(response) = late.await {
-                    config.conclude(&context, run, response).await;
+                    tokio::select! {
+                        biased;
+                        _ = config.conclude(&context, run, response) => {}
+                        () = context.scope.stopped() => {}
+                    }
                 }
             });
             result

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::keys::Keys;
 use super::script::{self, Header, Layout};
+use super::standing::Gate;
 use crate::kind::Kind;
 use crate::store::{Command, Op, Reply};
 
@@ -67,8 +68,8 @@ pub(super) struct Group {
 pub(super) struct Batch {
     pub(super) groups: Vec<Group>,
     pub(super) layout: Layout,
-    /// The pipeline ends with `WAIT`.
-    pub(super) waits: bool,
+    /// With `AfterAck`, the pipeline ends with `WAIT`.
+    pub(super) gate: Gate,
 }
 
 /// Makes the batches of one connection.
@@ -89,9 +90,10 @@ impl Packer {
         &mut self,
         keys: &Keys,
         calls: Vec<Call>,
-        wait: Option<Duration>,
+        gate: Gate,
+        wait: Duration,
     ) -> (Batch, Pipeline) {
-        let wait = wait.filter(|_| calls.iter().any(Call::needs_ack));
+        let gate = if calls.iter().any(Call::needs_ack) { gate } else { Gate::Open };
         let mut pipeline = Pipeline::new();
         let mut groups = Vec::new();
         for (slot, mut calls) in self.split(keys, calls) {
@@ -106,11 +108,11 @@ impl Packer {
             pipeline.add_command(script::encode(&header, calls.iter().map(|call| &call.command)));
             groups.push(Group { calls, echo: self.echo, asking });
         }
-        if let Some(wait) = wait {
-            pipeline.cmd("WAIT").arg(1).arg(wait.as_millis() as u64);
+        if let Gate::AfterAck(replicas) = gate {
+            pipeline.cmd("WAIT").arg(replicas).arg(wait.as_millis() as u64);
         }
         pipeline.ignore_errors();
-        (Batch { groups, layout: self.layout, waits: wait.is_some() }, pipeline)
+        (Batch { groups, layout: self.layout, gate }, pipeline)
     }
 
     /// Splits by slot and by weight, keeping the order within each slot.

@@ -19,10 +19,12 @@ impl ServerInfo {
         self.text("role") != "slave"
     }
 
-    /// Whether a replica has its copy of the data, and so can acknowledge writes.
-    pub(super) fn has_replica(&self) -> bool {
+    /// How many replicas have their copy of the data, and so can acknowledge writes.
+    pub(super) fn replicas(&self) -> usize {
         let count = self.number("connected_slaves").unwrap_or(0);
-        (0..count).any(|index| self.text(&format!("slave{index}")).contains("state=online"))
+        (0..count)
+            .filter(|index| self.text(&format!("slave{index}")).contains("state=online"))
+            .count()
     }
 
     /// The uptime is in whole seconds, so only from 2 on is it surely over a second.

@@ -20,6 +20,8 @@ use crate::name::LockName;
 use crate::store::{Answer, Bell, Command, Failure, Op, Outcome, Page, Reply, Store, Traits};
 
 const MAX_HOPS: u8 = 8;
+/// Past this many, a release that failed is left to its TTL.
+const MAX_PARKED: usize = 20_000;
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 
 pub(super) struct Router {
@@ -212,10 +214,15 @@ impl Router {
             // Its waiter's own release may have overtaken this grant.
             self.submit(call.command.with(Op::Release { quiet: false }), Reply::Nobody);
         } else if failed && matches!(call.command.op, Op::Release { .. } | Op::Downgrade) {
-            let now = Instant::now();
-            if now < *call.give_up.get_or_insert(now + call.command.ttl) {
-                self.parked.lock().push(Call { hops: 0, asking: false, ..call });
-            }
+            call.give_up.get_or_insert(Instant::now() + call.command.ttl);
+            self.park(Call { hops: 0, asking: false, ..call });
+        }
+    }
+
+    fn park(&self, call: Call) {
+        let mut parked = self.parked.lock();
+        if parked.len() < MAX_PARKED {
+            parked.push(call);
         }
     }
 }
@@ -224,8 +231,13 @@ async fn retry_parked(router: Weak<Router>) {
     loop {
         sleep(RETRY_EVERY).await;
         let Some(router) = router.upgrade() else { return };
-        let parked = std::mem::take(&mut *router.parked.lock());
-        parked.into_iter().for_each(|call| router.route(call));
+        let (parked, now) = (std::mem::take(&mut *router.parked.lock()), Instant::now());
+        for call in parked.into_iter().filter(|call| call.give_up > Some(now)) {
+            match router.with_node(&call.command.name, |node| node.standing().is_connected()) {
+                Ok(true) => router.route(call),
+                _ => router.park(call),
+            }
+        }
     }
 }
 

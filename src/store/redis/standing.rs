@@ -21,7 +21,8 @@ const CONFIRMATION_LIFE: Duration = Duration::from_millis(2500);
 
 pub(super) enum Gate {
     Open,
-    AfterAck,
+    /// A write counts once this many replicas have it.
+    AfterAck(usize),
     Shut(Cause),
 }
 
@@ -33,6 +34,7 @@ pub(super) struct Standing {
     has_authority: bool,
     is_full: bool,
     has_replica: bool,
+    most_replicas: usize,
     replica_seen: Option<Instant>,
     /// When the authority was last asked and said that this node is master.
     confirmed: Option<Instant>,
@@ -48,6 +50,7 @@ impl Standing {
             has_authority,
             is_full: false,
             has_replica: false,
+            most_replicas: 0,
             replica_seen: None,
             confirmed: None,
             run_id: None,
@@ -66,7 +69,8 @@ impl Standing {
         }
         self.run_id = Some(run_id);
         self.is_full = info.is_full();
-        self.has_replica = info.has_replica();
+        let replicas = info.replicas();
+        (self.has_replica, self.most_replicas) = (replicas > 0, replicas.max(self.most_replicas));
         if self.has_replica {
             self.replica_seen = Some(Instant::now());
         }
@@ -87,15 +91,16 @@ impl Standing {
     }
 
     pub(super) fn gate(&self) -> Gate {
-        let confirmed = |asked: Instant| {
-            asked.elapsed() < CONFIRMATION_LIFE
-                && self.replica_seen.is_none_or(|seen| asked > seen + NOTICE_TIME)
-        };
+        let confirmed = || self.confirmed.filter(|asked| asked.elapsed() < CONFIRMATION_LIFE);
+        let since_alone =
+            |asked: Instant| self.replica_seen.is_none_or(|seen| asked > seen + NOTICE_TIME);
         if !self.acknowledges || (!self.has_authority && self.replica_seen.is_none()) {
             Gate::Open
         } else if self.has_replica {
-            Gate::AfterAck
-        } else if self.confirmed.is_some_and(confirmed) {
+            // It may be cut off together with some of its replicas, while another is promoted.
+            let unconfirmed = self.has_authority && confirmed().is_none();
+            Gate::AfterAck(if unconfirmed { self.most_replicas } else { 1 })
+        } else if confirmed().is_some_and(since_alone) {
             Gate::Open
         } else if self.has_authority {
             Gate::Shut(Cause::new(
@@ -107,6 +112,10 @@ impl Standing {
                  or restart this process if they were removed on purpose",
             ))
         }
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        matches!(self.link, Some(Ok(_)))
     }
 
     pub(super) fn connection(&self) -> Result<MultiplexedConnection, Cause> {
@@ -121,7 +130,7 @@ impl Standing {
         match self.gate() {
             Gate::Shut(cause) => Err(cause),
             _ if self.is_full => Err(Cause::new("Redis is at its maxmemory")),
-            Gate::Open | Gate::AfterAck => self.pause().map_or(Ok(()), Err),
+            Gate::Open | Gate::AfterAck(_) => self.pause().map_or(Ok(()), Err),
         }
     }
 }

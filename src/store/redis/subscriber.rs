@@ -117,8 +117,8 @@ impl Shared {
             if failures >= 2 {
                 sleep(RETRY_DELAY).await;
             }
-            self.invalidate();
             self.wanted.lock().changed = HashSet::default();
+            self.invalidate();
         }
     }
 

@@ -158,7 +158,8 @@ impl Worker {
             refuse(cause, Call::is_acquire);
         }
         if let Gate::Shut(cause) = &gate {
-            refuse(cause, Call::needs_ack);
+            // A renewal cannot count now, but its answer may be that the lease is gone.
+            refuse(cause, |call| call.needs_ack() && !matches!(call.command.op, Op::Renew));
             self.suspect(&router);
         }
         if calls.is_empty() {
@@ -166,9 +167,8 @@ impl Worker {
         }
         // `WAIT` blocks the connection, so all the batches in flight must fit in one time-out.
         let context = &self.server.context;
-        let wait =
-            matches!(gate, Gate::AfterAck).then(|| context.timeout / (MAX_IN_FLIGHT as u32 + 2));
-        let (batch, pipeline) = packer.pack(&context.keys, calls, wait);
+        let wait = context.timeout / (MAX_IN_FLIGHT as u32 + 2);
+        let (batch, pipeline) = packer.pack(&context.keys, calls, gate, wait);
         self.in_flight.push_back(batch);
         Some(pipeline)
     }
@@ -183,8 +183,11 @@ impl Worker {
         else {
             return Ok(0);
         };
-        let unacknowledged =
-            if batch.waits { self.acknowledgement(values.pop()).err() } else { None };
+        let unacknowledged = match batch.gate {
+            Gate::Open => None,
+            Gate::AfterAck(replicas) => self.acknowledgement(values.pop(), replicas).err(),
+            Gate::Shut(cause) => Some(cause),
+        };
         let count = batch.groups.iter().map(|group| group.calls.len()).sum();
         let mut values = values.into_iter();
         let mut in_step = Ok(count);
@@ -227,9 +230,9 @@ impl Worker {
         in_step
     }
 
-    fn acknowledgement(&self, reply: Option<Value>) -> Result<(), Cause> {
+    fn acknowledgement(&self, reply: Option<Value>, replicas: usize) -> Result<(), Cause> {
         match reply {
-            Some(Value::Int(1..)) => Ok(()),
+            Some(Value::Int(count)) if count >= replicas as i64 => Ok(()),
             Some(Value::ServerError(error)) if lacks_command(&error) => {
                 if std::mem::take(&mut self.server.standing.lock().acknowledges) {
                     tracing::warn!(server = %self.server.info.addr(), "Redis has no WAIT: a failover may lose locks");
@@ -239,7 +242,7 @@ impl Worker {
             Some(Value::ServerError(error)) => {
                 Err(Cause::new(format_args!("WAIT failed: {error}")))
             }
-            _ => Err(Cause::new("no replica acknowledged the write in time")),
+            _ => Err(Cause::new("the write was not acknowledged by a replica in time")),
         }
     }
 

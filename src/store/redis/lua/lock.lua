@@ -140,6 +140,9 @@ end
 local function join(key, field, ttl, kind, host)
   if kind == READ then
     need_companions()
+    if call('HEXISTS', key, host .. ':write') == 1 then
+      error('TRYAGAIN the downgrade has yet to arrive', 0)
+    end
   end
   if not holds(key, host, kind) then
     return NOT_HELD

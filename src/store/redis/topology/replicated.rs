@@ -32,7 +32,7 @@ impl Authority for Replicated {
         for node in heard {
             if !node.report.is_master() {
                 self.followers.insert(node.from.clone());
-            } else if node.report.has_replica() {
+            } else if node.report.replicas() > 0 {
                 self.followers.remove(&node.from);
             }
         }
