@@ -43,7 +43,6 @@ async fn the_readmes_example_runs_from_the_package_and_from_git() {
         .unwrap();
     std::fs::copy(&package, folder.path().join("package.crate")).unwrap();
     run(folder.path(), "tar -xf package.crate");
-    // A clone, because Cargo cannot fetch from a shallow or detached checkout.
     let clone =
         Command::new("git").args(["clone", "-q", ROOT, "clone"]).current_dir(&folder).status();
     assert!(clone.unwrap().success());

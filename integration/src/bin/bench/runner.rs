@@ -40,7 +40,7 @@ impl Runner {
         }
         for _ in 0..setting("BENCH_ROUNDS", 5) {
             for (peer, samples) in peers.iter().zip(&mut samples) {
-                samples.push(self.sample(workload, *peer, setting("BENCH_MILLIS", 1500)).await);
+                samples.push(self.sample(workload, *peer, setting("BENCH_MILLIS", 1000)).await);
             }
         }
         samples

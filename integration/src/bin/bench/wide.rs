@@ -75,7 +75,7 @@ pub async fn topologies() {
         ] {
             let (mut samples, mut ratios) = (Vec::<Sample>::new(), Vec::new());
             for _ in 0..setting("BENCH_ROUNDS", 5) {
-                let millis = setting("BENCH_MILLIS", 1500);
+                let millis = setting("BENCH_MILLIS", 1000);
                 let sample = runner.sample(&workload, Peer::Ours, millis).await;
                 ratios.push(
                     sample.rate() / single.sample(&workload, Peer::Ours, millis).await.rate(),
