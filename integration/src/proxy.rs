@@ -13,8 +13,8 @@ use crate::process::free_port;
 
 /// In the request for a lone plain acquire.
 pub const ACQUIRE: &str = "$2\r\nap\r\n";
-/// In the request for a lone plain release.
-pub const RELEASE: &str = "$2\r\nxp\r\n";
+/// In the request for a plain release.
+pub const RELEASE: &str = "$4\r\nHDEL\r\n";
 /// In the request that stores one record.
 pub const RECORD: &str = "$2\r\nrp\r\n";
 

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::builder::Settings;
 use super::engine::Engine;
 use super::lease::{self, Grant, Lease, Source};
-use super::queue::{Admission, Courtesy, Heard, Waiter};
+use super::queue::{Admission, Courtesy, Heard, Place, Waiter};
 use crate::error::{Cause, Error};
 use crate::kind::Kind;
 use crate::name::LockName;
@@ -117,17 +117,10 @@ pub(super) async fn take(
     if !terms.draining {
         engine.check_open()?;
     }
-    let place = engine.queues.join(name, waiter, || engine.next_serial())?;
-    let stage = place.admission.map_or(Stage::Admitted, Stage::Queued);
-    let mut ticket = Ticket {
-        engine,
-        name,
-        terms,
-        serial: place.serial,
-        sightings: place.sightings,
-        stage,
-        known: false,
-    };
+    let Place { serial, admission, sightings } =
+        engine.queues.join(name, waiter, || engine.next_serial())?;
+    let stage = admission.map_or(Stage::Admitted, Stage::Queued);
+    let mut ticket = Ticket { engine, name, terms, serial, sightings, stage, known: false };
     if matches!(ticket.stage, Stage::Admitted) {
         return ticket.ask(None, false).await;
     }
@@ -208,7 +201,7 @@ impl Ticket<'_> {
         mut courtesy: Option<Courtesy>,
         queued: bool,
     ) -> Result<Arc<Lease>, Miss> {
-        let (queues, patience) = (&self.engine.queues, self.terms.patience);
+        let (queues, patience) = (&self.engine.queues, &self.terms.patience);
         let mut listener = if queued { queues.listen(self.name, courtesy.is_some()) } else { None };
         loop {
             if let Some(listener) = &mut listener {

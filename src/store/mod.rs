@@ -20,7 +20,7 @@ use crate::name::LockName;
 /// The embedded store, one Redis deployment, or a quorum of them.
 pub(crate) trait Store: Send + Sync + 'static {
     /// Queues a command, and answers once, within a bounded time, perhaps before returning.
-    /// Commands on one name run in order unless a connection breaks.
+    /// Commands on one name run in order unless a connection breaks; answers come in any order.
     fn submit(&self, command: Command, reply: Reply);
 
     /// Rings `bell` when it is in place, and then whenever `name` is released.

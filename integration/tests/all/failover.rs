@@ -4,7 +4,7 @@ use axum_lock::{Error, Kind, Locks, Release};
 use futures_util::future::join_all;
 use integration::deployment::{Deployment, SERVICE, Topology, start_sentinels};
 use integration::history::assert_serial;
-use integration::proxy::Proxy;
+use integration::proxy::{Proxy, RELEASE, Trap};
 use integration::server::Server;
 use integration::{eventually, ms, unix_micros, within};
 use tokio::task::JoinSet;
@@ -151,6 +151,22 @@ async fn a_grant_that_no_replica_has_is_never_reported() {
     link.heal();
     eventually("the master is alone", async || !master.has_replicas(1)).await;
     assert_unavailable(locks.lock("x").wait(ms(3500)).await);
+}
+
+#[tokio::test]
+async fn a_releases_reply_never_passes_for_a_lost_acknowledgement() {
+    let (master, link, _replica) = pair_with_link("").await;
+    let proxy = Proxy::start(master.port);
+    let locks = connect(proxy.url()).await;
+    let (first, second) = (locks.lock("a").await.unwrap(), locks.lock("b").await.unwrap());
+    link.silence();
+    let unacknowledged = queue(&locks, locks.lock("x").wait(ms(3000))).await;
+    eventually("WAIT blocks", async || master.info::<u32>("blocked_clients") == Some(1)).await;
+    proxy.trap(RELEASE, Trap::SwallowReply);
+    drop(first);
+    eventually("WAIT has answered", async || !master.run::<bool>("EXISTS lock:a")).await;
+    drop(second);
+    assert_unavailable(unacknowledged.await.unwrap());
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Group commit: the commands that are ready together, as one pipeline of script calls.
+//! Group commit: the commands that are ready together, as one pipeline.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use deadpool_redis::redis::{self, Pipeline};
 use tokio::time::Instant;
 
 use super::keys::Keys;
+use super::release;
 use super::script::{self, Header, Layout};
 use super::standing::Gate;
 use crate::kind::Kind;
@@ -66,10 +67,22 @@ pub(super) struct Group {
 }
 
 pub(super) struct Batch {
+    /// Those that need no script. They go first.
+    pub(super) releases: Vec<Call>,
     pub(super) groups: Vec<Group>,
     pub(super) layout: Layout,
-    /// With `AfterAck`, the pipeline ends with `WAIT`.
+    /// With `AfterAck`, the pipeline ends with `WAIT` and `PING`.
     pub(super) gate: Gate,
+}
+
+impl Batch {
+    pub(super) fn len(&self) -> usize {
+        self.releases.len() + self.groups.iter().map(|group| group.calls.len()).sum::<usize>()
+    }
+
+    pub(super) fn into_calls(self) -> impl Iterator<Item = Call> {
+        self.releases.into_iter().chain(self.groups.into_iter().flat_map(|group| group.calls))
+    }
 }
 
 /// Makes the batches of one connection.
@@ -89,12 +102,19 @@ impl Packer {
     pub(super) fn pack(
         &mut self,
         keys: &Keys,
-        calls: Vec<Call>,
+        mut calls: Vec<Call>,
         gate: Gate,
         wait: Duration,
     ) -> (Batch, Pipeline) {
         let gate = if calls.iter().any(Call::needs_ack) { gate } else { Gate::Open };
-        let mut pipeline = Pipeline::new();
+        let releases = self.take_releases(&mut calls);
+        let mut pipeline = Pipeline::with_capacity(2 * releases.len() + 3);
+        release::encode(
+            &mut pipeline,
+            keys,
+            self.layout,
+            releases.iter().map(|call| &call.command),
+        );
         let mut groups = Vec::new();
         for (slot, mut calls) in self.split(keys, calls) {
             self.echo += 1;
@@ -109,16 +129,35 @@ impl Packer {
             groups.push(Group { calls, echo: self.echo, asking });
         }
         if let Gate::AfterAck(replicas) = gate {
-            pipeline.cmd("WAIT").arg(replicas).arg(wait.as_millis() as u64);
+            // Were its reply lost, the next release's would pass for it. The `PING` tells them apart.
+            pipeline.cmd("WAIT").arg(replicas).arg(wait.as_millis() as u64).cmd("PING");
         }
         pipeline.ignore_errors();
-        (Batch { groups, layout: self.layout, gate }, pipeline)
+        (Batch { releases, groups, layout: self.layout, gate }, pipeline)
+    }
+
+    /// Takes out the releases that need no script and that would overtake nothing on their name.
+    fn take_releases(&self, calls: &mut Vec<Call>) -> Vec<Call> {
+        let mut scripted = HashSet::with_capacity_and_hasher(calls.len(), Default::default());
+        let leaves: Vec<bool> = calls
+            .iter()
+            .map(|Call { command, asking, .. }| {
+                let name = command.name.as_str();
+                let leaves =
+                    release::applies(command, self.layout) && !asking && !scripted.contains(name);
+                if !leaves {
+                    scripted.insert(name);
+                }
+                leaves
+            })
+            .collect();
+        extract(calls, leaves.into_iter())
     }
 
     /// Splits by slot and by weight, keeping the order within each slot.
     fn split(&self, keys: &Keys, calls: Vec<Call>) -> Vec<(Option<Slot>, Vec<Call>)> {
         if self.layout == Layout::Whole
-            && calls.iter().map(Call::weight).sum::<usize>() <= MAX_CALLS
+            && (1..=MAX_CALLS).contains(&calls.iter().map(Call::weight).sum())
         {
             return vec![(None, calls)];
         }
@@ -145,17 +184,23 @@ fn gather_tail(calls: &mut Vec<Call>) -> usize {
     let is_plain_acquire = |call: &Call| {
         matches!(call.command.op, Op::Acquire { .. }) && call.command.kind == Kind::Plain
     };
-    if calls.iter().filter(|call| is_plain_acquire(call)).count() < 2 {
-        return 0;
+    if let [only] = &calls[..] {
+        return usize::from(is_plain_acquire(only));
     }
     let mut later = HashSet::with_capacity_and_hasher(calls.len(), Default::default());
-    let mut moves: Vec<bool> = calls
+    let moves: Vec<bool> = calls
         .iter()
         .rev()
         .map(|call| later.insert(call.command.name.as_str()) && is_plain_acquire(call))
         .collect();
-    let tail: Vec<Call> = calls.extract_if(.., |_| moves.pop().unwrap_or_default()).collect();
+    let tail = extract(calls, moves.into_iter().rev());
     let count = tail.len();
     calls.extend(tail);
     count
+}
+
+fn extract(calls: &mut Vec<Call>, mut chosen: impl Iterator<Item = bool>) -> Vec<Call> {
+    let mut taken = Vec::with_capacity(calls.len());
+    taken.extend(calls.extract_if(.., |_| chosen.next() == Some(true)));
+    taken
 }

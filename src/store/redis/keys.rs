@@ -55,13 +55,18 @@ impl Keys {
     }
 
     /// Appends the key as Redisson puts it in channels: in braces, unless it has one.
-    pub(super) fn write_tagged(&self, name: &LockName, out: &mut String) {
+    fn write_tagged(&self, name: &LockName, out: &mut String) {
         if self.prefix.contains('{') || name.as_str().contains('{') {
             return self.write_key(name, out);
         }
         out.push('{');
         self.write_key(name, out);
         out.push('}');
+    }
+
+    pub(super) fn write_channel(&self, name: &LockName, read_write: bool, out: &mut String) {
+        out.push_str(CHANNELS[usize::from(read_write)]);
+        self.write_tagged(name, out);
     }
 
     pub(super) fn tagged(&self, name: &LockName) -> String {

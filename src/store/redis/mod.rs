@@ -1,7 +1,7 @@
 //! The Redis store.
 //!
 //! A command goes from the [`router`], which knows the masters, to a [`node`], whose [`worker`]
-//! sends whatever is ready as one [`batch`] of [`script`] calls.
+//! sends whatever is ready as one [`batch`] of plain [`release`]s and [`script`] calls.
 
 mod address;
 mod batch;
@@ -10,6 +10,7 @@ mod info;
 mod keys;
 mod listing;
 mod node;
+mod release;
 mod router;
 mod script;
 mod standing;

@@ -20,6 +20,7 @@ use crate::name::LockName;
 use crate::store::{Answer, Bell, Command, Failure, Op, Outcome, Page, Reply, Store, Traits};
 
 const MAX_HOPS: u8 = 8;
+const DELIVERIES_PER_TASK: usize = 32;
 /// Past this many, a release that failed is left to its TTL.
 const MAX_PARKED: usize = 20_000;
 const RETRY_EVERY: Duration = Duration::from_millis(100);
@@ -217,6 +218,17 @@ impl Router {
             call.give_up.get_or_insert(Instant::now() + call.command.ttl);
             self.park(Call { hops: 0, asking: false, ..call });
         }
+    }
+
+    /// Shares a large batch's deliveries out among tasks. A thread that is woken for the first
+    /// waiters then finds more to do, instead of going to sleep and being woken again every few.
+    pub(super) fn finish_all(self: &Arc<Self>, mut calls: Vec<(Call, Outcome)>) {
+        while calls.len() > DELIVERIES_PER_TASK {
+            let (router, share) =
+                (self.clone(), calls.split_off(calls.len() - DELIVERIES_PER_TASK));
+            tokio::spawn(async move { router.finish_all(share) });
+        }
+        calls.into_iter().for_each(|(call, outcome)| self.finish(call, outcome));
     }
 
     fn park(&self, call: Call) {

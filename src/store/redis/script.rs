@@ -7,7 +7,7 @@ use std::time::Duration;
 use deadpool_redis::redis::cluster_routing::Slot;
 use deadpool_redis::redis::{self, Cmd, Script, Value};
 
-use super::keys::{CHANNELS, Keys};
+use super::keys::Keys;
 use crate::error::Cause;
 use crate::kind::Kind;
 use crate::store::{Answer, Command, Failure, LockInfo, Op, Outcome};
@@ -15,6 +15,8 @@ use crate::store::{Answer, Command, Failure, LockInfo, Op, Outcome};
 const SOURCE: &str = concat!(
     include_str!("lua/common.lua"),
     include_str!("lua/fence.lua"),
+    include_str!("lua/tail.lua"),
+    include_str!("lua/helpers.lua"),
     include_str!("lua/readers.lua"),
     include_str!("lua/line.lua"),
     include_str!("lua/lock.lua"),
@@ -37,6 +39,11 @@ pub(super) enum Layout {
 }
 
 impl Layout {
+    /// Where keys are in slots, a count of listeners covers only one node's.
+    pub(super) fn released(self, listeners: i64) -> Answer {
+        Answer::Released { listeners: listeners as u32, exact: self == Self::Whole }
+    }
+
     fn letter(self) -> &'static str {
         match self {
             Self::Whole => "",
@@ -94,8 +101,7 @@ pub(super) fn encode<'a>(
         .arg(count - header.tail + 1);
 
     let channel = |command: &Command, read_write: bool, out: &mut String| {
-        out.push_str(CHANNELS[usize::from(read_write)]);
-        keys.write_tagged(&command.name, out);
+        keys.write_channel(&command.name, read_write, out);
     };
     for command in commands.clone() {
         put(&mut cmd, &|out| command.holder.write(out));
@@ -173,10 +179,7 @@ impl Results {
             .unusual
             .next_if(|value| matches!(value, Value::Int(at) if at.abs() == self.position));
         let result = marked.as_ref().and_then(|_| self.unusual.next());
-        let released = |listeners: i64| Answer::Released {
-            listeners: listeners as u32,
-            exact: !matches!(self.layout, Layout::Cluster { .. } | Layout::Proxy),
-        };
+
         Ok(match (&command.op, result) {
             (_, Some(error)) if marked == Some(Value::Int(-self.position)) => {
                 return Err(failure(error));
@@ -190,8 +193,8 @@ impl Results {
                 Answer::Busy(Duration::from_millis(ms as u64))
             }
             (Op::Claim, Some(Value::BulkString(record))) => Answer::Recorded(record.into()),
-            (Op::Release { .. }, None) => released(0),
-            (Op::Release { .. }, Some(Value::Int(listeners))) => released(listeners),
+            (Op::Release { .. }, None) => self.layout.released(0),
+            (Op::Release { .. }, Some(Value::Int(listeners))) => self.layout.released(listeners),
             (Op::Fence { .. }, Some(Value::Int(fence))) => Answer::Granted(fence as u64),
             (Op::Inspect, Some(lock)) => {
                 Answer::Held(Box::new(lock_info(command, lock).ok_or_else(Failure::unexpected)?))

@@ -11,14 +11,16 @@ use futures_util::stream::FuturesOrdered;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use super::batch::{Batch, Call, Group, MAX_CALLS, Packer};
+use super::batch::{Batch, Call, MAX_CALLS, Packer};
 use super::node::{Server, Session};
+use super::release;
 use super::router::Router;
 use super::script::{Layout, Results};
 use super::standing::Gate;
 use crate::error::{Cause, ConnectError};
 use crate::store::{Answer, Failure, Op};
 
+/// No batch is started while this many are out. One that is split in two makes it one more.
 const MAX_IN_FLIGHT: usize = 4;
 const SMALL_BATCH: usize = MAX_CALLS / 4;
 const RECONNECT_DELAY: Duration = Duration::from_millis(50);
@@ -79,9 +81,7 @@ impl Worker {
         self.server.standing.lock().link = Some(Err(error));
         let Some(router) = self.router.upgrade() else { return };
         router.resurvey();
-        for call in
-            self.in_flight.drain(..).flat_map(|batch| batch.groups).flat_map(|group| group.calls)
-        {
+        for call in self.in_flight.drain(..).flat_map(Batch::into_calls) {
             router.finish(call, Err(Failure::Unknown(cause.clone())));
         }
         for call in self.gathered.drain(..).chain(std::iter::from_fn(|| self.queue.try_recv().ok()))
@@ -129,7 +129,7 @@ impl Worker {
                     // With all the callers in one batch, Redis and this process would take turns
                     // to be idle. Two halves keep both busy.
                     let mut calls = std::mem::take(&mut self.gathered);
-                    let halves = replies.is_empty() && calls.len() >= SMALL_BATCH;
+                    let halves =  (SMALL_BATCH..MAX_CALLS).contains(&calls.len());
                     let second = calls.split_off(if halves { calls.len() / 2 } else { calls.len() });
                     for pipeline in [calls, second].into_iter().filter_map(|calls| self.prepare(calls, &mut packer)) {
                         let mut connection = connection.clone();
@@ -183,18 +183,26 @@ impl Worker {
         else {
             return Ok(0);
         };
+        let (mut in_step, mut finished) = (Ok(batch.len()), Vec::with_capacity(batch.len()));
         let unacknowledged = match batch.gate {
             Gate::Open => None,
-            Gate::AfterAck(replicas) => self.acknowledgement(values.pop(), replicas).err(),
+            Gate::AfterAck(replicas) => {
+                let is_pong = matches!(values.pop(), Some(Value::SimpleString(_)));
+                self.acknowledgement(values.pop().filter(|_| is_pong), replicas).err()
+            }
             Gate::Shut(cause) => Some(cause),
         };
-        let count = batch.groups.iter().map(|group| group.calls.len()).sum();
         let mut values = values.into_iter();
-        let mut in_step = Ok(count);
+        for call in batch.releases {
+            match release::decode(&mut values, &call.command, batch.layout) {
+                Ok(outcome) => finished.push((call, outcome)),
+                Err(error) => self.divert(vec![call], &error, &router, packer),
+            }
+        }
         for group in batch.groups {
             let results = match values.nth(usize::from(group.asking)).unwrap_or_default() {
                 Value::ServerError(error) => {
-                    self.divert(group, &error, &router, packer);
+                    self.divert(group.calls, &error, &router, packer);
                     continue;
                 }
                 reply => Results::new(reply, group.echo, batch.layout),
@@ -222,11 +230,12 @@ impl Worker {
                         if matches!(outcome, Err(Failure::Unknown(_))) {
                             self.suspect(&router);
                         }
-                        router.finish(call, outcome);
+                        finished.push((call, outcome));
                     }
                 }
             }
         }
+        router.finish_all(finished);
         in_step
     }
 
@@ -246,11 +255,11 @@ impl Worker {
         }
     }
 
-    /// Handles a script call that Redis refused as a whole.
-    fn divert(&self, group: Group, error: &ServerError, router: &Router, packer: &mut Packer) {
-        let several = group.calls.len() > 1;
+    /// Handles a release or a script call that Redis refused as a whole.
+    fn divert(&self, calls: Vec<Call>, error: &ServerError, router: &Router, packer: &mut Packer) {
+        let several = calls.len() > 1;
         let target = error.details().and_then(|details| details.split(' ').nth(1));
-        for mut call in group.calls {
+        for mut call in calls {
             match error.code() {
                 "NOSCRIPT" => {
                     packer.load = true;

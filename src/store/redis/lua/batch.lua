@@ -4,7 +4,7 @@
 -- and a result for each command whose result is not its usual one. A negative position carries an
 -- error.
 
-local letters, tail = args[2], tonumber(args[5])
+local letters = args[2]
 local extra = HEADER + 2 * #keys
 local reply = { args[1], 0 }
 local byte, sub, pcall = string.byte, string.sub, pcall
@@ -35,26 +35,9 @@ local function run(from, to)
   end
 end
 
--- Most acquires find their key free, and one command can tell that of all of them.
-local function grant_tail()
-  if call('EXISTS', unpack(keys, tail)) > 0 then
-    return false
-  end
-  draw_fence()
-  for position = tail, #keys do
-    local key, at = keys[position], HEADER + 2 * position
-    call('HSET', key, args[at - 1], '1')
-    call('PEXPIRE', key, args[at])
-  end
-  return true
-end
-
 run(1, tail - 1)
-if tail <= #keys then
-  local ok, granted = pcall(grant_tail)
-  if not (ok and granted) then
-    run(tail, #keys)
-  end
+if tail <= #keys and (tail == 1 or not pcall(grant_tail)) then
+  run(tail, #keys)
 end
 reply[2] = fence_base or 0
 return reply
