@@ -19,9 +19,9 @@ struct Peers {
 impl Peers {
     async fn start(topology: Topology, sharded: &str) -> Self {
         let deployment = Deployment::start(topology).await;
-        let (locks, java) =
-            tokio::join!(connect(deployment.url()), Java::start(deployment.url(), sharded));
-        Self { deployment, locks, java }
+        // First, since building the peer blocks this thread for longer than a connection may take.
+        let java = Java::start(deployment.url(), sharded).await;
+        Self { locks: connect(deployment.url()).await, deployment, java }
     }
 
     fn master(&self) -> &Server {
