@@ -22,6 +22,7 @@ use integration::replica::Client;
 use integration::{ms, unix_micros};
 use serde::Deserialize;
 use tokio::signal::unix::{SignalKind, signal};
+use tower::layer::util::Identity;
 
 type Answer = (StatusCode, Json<Hold>);
 
@@ -107,6 +108,7 @@ fn routes(locks: &Locks, wait: Option<Duration>) -> Result<Router, Box<dyn Error
     });
     let mut routes = Router::new()
         .route("/plain/{id}", post(unlocked))
+        .route("/identity/{id}", post(unlocked).route_layer(Identity::new()))
         .route("/scope/{id}", post(unlocked).route_layer(LockLayer::scope(locks)))
         .route("/layer/{id}", under(named.clone()))
         .route("/nowait/{id}", under(named.clone().no_wait()))

@@ -42,6 +42,7 @@ pub async fn run() {
         ("extractor, distinct names", "POST /extract/#", MANY),
         ("extractor, one name", "POST /extract/#", 1),
         ("`scope`, taking no lock", "POST /scope/#", MANY),
+        ("a layer that does nothing", "POST /identity/#", MANY),
         ("header name", "POST /header", MANY),
         ("closure name", "POST /closure/#", MANY),
         ("layer and extractor, one lock", "POST /nested/#", MANY),
