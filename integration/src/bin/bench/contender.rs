@@ -44,6 +44,9 @@ impl Client {
     async fn connect(job: &Job) -> Self {
         let locks = match job.peer {
             Peer::Ours => Locks::connect(&job.url).await.expect("Redis is up"),
+            Peer::Unacknowledged => {
+                Locks::builder().without_replica_ack().connect(&job.url).await.expect("Redis is up")
+            }
             Peer::Embedded => Locks::in_memory(),
             Peer::Rslock => {
                 let mut manager = rslock::LockManager::new(vec![job.url.as_str()]);

@@ -56,7 +56,8 @@ impl Runner {
         (sample.seconds, sample.redis_micros) = (millis as f64 / 1e3, self.redis_micros() - before);
         sample.keys_left = self.sweep().await;
         assert!(
-            sample.is_correct() || !matches!(peer, Peer::Ours | Peer::Embedded),
+            sample.is_correct()
+                || !matches!(peer, Peer::Ours | Peer::Unacknowledged | Peer::Embedded),
             "a fault, or a key left"
         );
         sample

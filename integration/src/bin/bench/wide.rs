@@ -65,7 +65,7 @@ pub async fn topologies() {
     let mut single = Runner::start(Topology::Single).await;
     heading(
         "Topologies, with replica acknowledgement",
-        &format!("Topology | Workload | {COLUMNS} | Of one server"),
+        &format!("Topology | Workload | {COLUMNS} | Of one server | Of unacknowledged"),
     );
     for topology in Topology::ALL.into_iter().skip(1) {
         let mut runner = Runner::start(topology).await;
@@ -73,19 +73,22 @@ pub async fn topologies() {
             ("256 tasks, distinct names", Workload::distinct(256)),
             ("3 × 64 tasks, one name", Workload::contended(64)),
         ] {
-            let (mut samples, mut ratios) = (Vec::<Sample>::new(), Vec::new());
+            let (mut samples, mut ratios) = (Vec::<Sample>::new(), Vec::<[f64; 2]>::new());
             for _ in 0..setting("BENCH_ROUNDS", 5) {
                 let millis = setting("BENCH_MILLIS", 1000);
                 let sample = runner.sample(&workload, Peer::Ours, millis).await;
-                ratios.push(
-                    sample.rate() / single.sample(&workload, Peer::Ours, millis).await.rate(),
-                );
+                let others = [
+                    single.sample(&workload, Peer::Ours, millis).await,
+                    runner.sample(&workload, Peer::Unacknowledged, millis).await,
+                ];
+                ratios.push(others.map(|other| 100.0 * sample.rate() / other.rate()));
                 samples.push(sample);
             }
+            let [alone, unacknowledged] =
+                [0, 1].map(|column| median(ratios.iter().map(|row| row[column])));
             println!(
-                "| {topology} | {title} | {} | {:.0}% |",
-                cells(&samples),
-                100.0 * median(ratios)
+                "| {topology} | {title} | {} | {alone:.0}% | {unacknowledged:.0}% |",
+                cells(&samples)
             );
         }
     }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Peer {
     Ours,
+    /// This crate, without replica acknowledgement.
+    Unacknowledged,
     Embedded,
     Rslock,
     Rlock,
@@ -18,7 +20,7 @@ pub enum Peer {
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Ours | Self::Embedded => "axum-lock",
+            Self::Ours | Self::Unacknowledged | Self::Embedded => "axum-lock",
             Self::Rslock => "rslock",
             Self::Rlock => "rlock",
             Self::RlockOnDrop => "rlock, on drop",
