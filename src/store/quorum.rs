@@ -178,8 +178,14 @@ impl Store for Quorum {
         let ballots = self.broadcast(&command);
         if !matches!(reply, Reply::Nobody) {
             let quorum = self.clone();
-            // A waiter that has left released its holder on every member, after this command.
-            self.runtime.spawn(async move { reply.send(quorum.decide(&command, ballots).await) });
+            self.runtime.spawn(async move {
+                let outcome = quorum.decide(&command, ballots).await;
+                let granted = matches!(outcome, Ok(Answer::Granted(_)));
+                if !reply.send(outcome) && granted {
+                    // Its waiter's own release may have overtaken this grant.
+                    drop(quorum.broadcast(&command.with(Op::Release { quiet: false })));
+                }
+            });
         }
     }
 

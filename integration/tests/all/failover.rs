@@ -300,6 +300,20 @@ async fn a_quorum_needs_a_majority_and_waits_for_no_more() {
 }
 
 #[tokio::test]
+async fn a_release_follows_its_acquire_to_a_slow_member_that_lacks_the_script() {
+    let deployment = Deployment::start(Topology::Quorum).await;
+    let (mut ports, slow) = (deployment.ports(), &deployment.nodes[2]);
+    let link = Proxy::start(slow.port);
+    ports[2] = link.port;
+    let locks = connect(deployment.url_through(&ports)).await;
+    slow.exec("SCRIPT FLUSH");
+    link.delay(ms(400));
+    assert_eq!(locks.lock("x").await.unwrap().release().await, Release::Released);
+    eventually("the slow member has granted", async || slow.run("EXISTS lock:%%fence")).await;
+    within(SOON, "its release", until_no_keys(slow)).await;
+}
+
+#[tokio::test]
 async fn a_quorums_tokens_rise_when_the_majority_changes() {
     let deployment = Deployment::start(Topology::Quorum).await;
     let links: Vec<_> = deployment.ports().into_iter().map(Proxy::start).collect();

@@ -49,6 +49,19 @@ async fn a_swallowed_refusal_is_not_mistaken_for_the_next_grant() {
 }
 
 #[tokio::test]
+async fn a_swallowed_release_is_not_reported_from_the_next_ones_reply() {
+    let (server, proxy) = proxied().await;
+    let locks = connect(proxy.url()).await;
+    let (lost, held) = (locks.lock("lost").await.unwrap(), locks.lock("held").await.unwrap());
+    server.exec("DEL lock:lost");
+    proxy.trap(RELEASE, Trap::SwallowReply);
+    let report = tokio::spawn(lost.release());
+    eventually("the release is sent", async || proxy.has_sprung()).await;
+    drop(held);
+    assert_eq!(report.await.unwrap(), Release::Unknown);
+}
+
+#[tokio::test]
 async fn a_resent_release_spares_the_successor() {
     let (server, proxy) = proxied().await;
     let (locks, other) = (connect(proxy.url()).await, connect(server.url()).await);

@@ -1,9 +1,10 @@
 //! Group commit: the commands that are ready together, as one pipeline.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ahash::{HashMap, HashSet};
+use ahash::{HashMap, HashSet, RandomState};
 use deadpool_redis::redis::cluster_routing::Slot;
 use deadpool_redis::redis::{self, Pipeline};
 use tokio::time::Instant;
@@ -62,7 +63,6 @@ impl Call {
 /// The commands of one script call.
 pub(super) struct Group {
     pub(super) calls: Vec<Call>,
-    pub(super) echo: u64,
     pub(super) asking: bool,
 }
 
@@ -71,8 +71,12 @@ pub(super) struct Batch {
     pub(super) releases: Vec<Call>,
     pub(super) groups: Vec<Group>,
     pub(super) layout: Layout,
-    /// With `AfterAck`, the pipeline ends with `WAIT` and `PING`.
+    /// With `AfterAck`, a `WAIT` follows the script calls.
     pub(super) gate: Gate,
+    /// The last command is a `PING` of this. If its reply is in place, no earlier one was lost.
+    pub(super) echo: u64,
+    /// Hashes of the names in `groups`.
+    scripted: HashSet<u64>,
 }
 
 impl Batch {
@@ -91,11 +95,12 @@ pub(super) struct Packer {
     /// The server may lack the script.
     pub(super) load: bool,
     echo: u64,
+    hasher: RandomState,
 }
 
 impl Packer {
     pub(super) fn new(layout: Layout, load: bool) -> Self {
-        Self { layout, load, echo: 0 }
+        Self { layout, load, echo: 0, hasher: RandomState::new() }
     }
 
     /// `wait` is how long to wait for a replica, if one must acknowledge.
@@ -105,9 +110,10 @@ impl Packer {
         mut calls: Vec<Call>,
         gate: Gate,
         wait: Duration,
+        in_flight: &VecDeque<Batch>,
     ) -> (Batch, Pipeline) {
         let gate = if calls.iter().any(Call::needs_ack) { gate } else { Gate::Open };
-        let releases = self.take_releases(&mut calls);
+        let (releases, scripted) = self.take_releases(&mut calls, in_flight);
         let mut pipeline = Pipeline::with_capacity(2 * releases.len() + 3);
         release::encode(
             &mut pipeline,
@@ -117,41 +123,45 @@ impl Packer {
         );
         let mut groups = Vec::new();
         for (slot, mut calls) in self.split(keys, calls) {
-            self.echo += 1;
             let asking = calls.iter().any(|call| call.asking);
             if asking {
                 pipeline.add_command(redis::cmd("ASKING"));
             }
             let tail = gather_tail(&mut calls);
             let load = std::mem::take(&mut self.load);
-            let header = Header { keys, layout: self.layout, slot, echo: self.echo, tail, load };
+            let header = Header { keys, layout: self.layout, slot, tail, load };
             pipeline.add_command(script::encode(&header, calls.iter().map(|call| &call.command)));
-            groups.push(Group { calls, echo: self.echo, asking });
+            groups.push(Group { calls, asking });
         }
         if let Gate::AfterAck(replicas) = gate {
-            // Were its reply lost, the next release's would pass for it. The `PING` tells them apart.
-            pipeline.cmd("WAIT").arg(replicas).arg(wait.as_millis() as u64).cmd("PING");
+            pipeline.cmd("WAIT").arg(replicas).arg(wait.as_millis() as u64);
         }
-        pipeline.ignore_errors();
-        (Batch { releases, groups, layout: self.layout, gate }, pipeline)
+        self.echo += 1;
+        pipeline.cmd("PING").arg(self.echo).ignore_errors();
+        (Batch { releases, groups, layout: self.layout, gate, echo: self.echo, scripted }, pipeline)
     }
 
-    /// Takes out the releases that need no script and that would overtake nothing on their name.
-    fn take_releases(&self, calls: &mut Vec<Call>) -> Vec<Call> {
+    /// Takes out the releases that need no script, and returns the other calls' names too.
+    ///
+    /// A script call may be refused and resent, so a release never passes one on its own name.
+    fn take_releases(
+        &self,
+        calls: &mut Vec<Call>,
+        in_flight: &VecDeque<Batch>,
+    ) -> (Vec<Call>, HashSet<u64>) {
         let mut scripted = HashSet::with_capacity_and_hasher(calls.len(), Default::default());
-        let leaves: Vec<bool> = calls
-            .iter()
-            .map(|Call { command, asking, .. }| {
-                let name = command.name.as_str();
-                let leaves =
-                    release::applies(command, self.layout) && !asking && !scripted.contains(name);
-                if !leaves {
-                    scripted.insert(name);
-                }
-                leaves
-            })
-            .collect();
-        extract(calls, leaves.into_iter())
+        let releases = extract(calls, |call| {
+            let name = self.hasher.hash_one(&call.command.name);
+            let leaves = release::applies(&call.command, self.layout)
+                && !call.asking
+                && !scripted.contains(&name)
+                && !in_flight.iter().any(|batch| batch.scripted.contains(&name));
+            if !leaves {
+                scripted.insert(name);
+            }
+            leaves
+        });
+        (releases, scripted)
     }
 
     /// Splits by slot and by weight, keeping the order within each slot.
@@ -188,19 +198,19 @@ fn gather_tail(calls: &mut Vec<Call>) -> usize {
         return usize::from(is_plain_acquire(only));
     }
     let mut later = HashSet::with_capacity_and_hasher(calls.len(), Default::default());
-    let moves: Vec<bool> = calls
+    let mut moves: Vec<bool> = calls
         .iter()
         .rev()
         .map(|call| later.insert(call.command.name.as_str()) && is_plain_acquire(call))
         .collect();
-    let tail = extract(calls, moves.into_iter().rev());
+    let tail = extract(calls, |_| moves.pop() == Some(true));
     let count = tail.len();
     calls.extend(tail);
     count
 }
 
-fn extract(calls: &mut Vec<Call>, mut chosen: impl Iterator<Item = bool>) -> Vec<Call> {
+fn extract(calls: &mut Vec<Call>, chosen: impl FnMut(&mut Call) -> bool) -> Vec<Call> {
     let mut taken = Vec::with_capacity(calls.len());
-    taken.extend(calls.extract_if(.., |_| chosen.next() == Some(true)));
+    taken.extend(calls.extract_if(.., chosen));
     taken
 }

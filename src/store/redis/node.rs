@@ -132,7 +132,7 @@ impl Server {
             keys: &self.context.keys,
             layout: Layout::Whole,
             slot: None,
-            echo: 0,
+
             tail: 0,
             load: true,
         };
@@ -157,6 +157,9 @@ impl Server {
         let server = self.info.addr();
         let reply = reply.extract_error().map_err(|error| self.explain(&error))?;
         let info = ServerInfo(redis::from_redis_value(reply).map_err(ConnectError::transient)?);
+        if info.0.is_empty() {
+            return Err(ConnectError::transient(format_args!("{server} gave no answer to INFO")));
+        }
         info.check_mode(server, self.origin == Origin::Cluster)?;
         if !info.is_master() {
             return Err(match self.origin {

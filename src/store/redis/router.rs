@@ -222,13 +222,13 @@ impl Router {
 
     /// Shares a large batch's deliveries out among tasks. A thread that is woken for the first
     /// waiters then finds more to do, instead of going to sleep and being woken again every few.
-    pub(super) fn finish_all(self: &Arc<Self>, mut calls: Vec<(Call, Outcome)>) {
+    pub(super) fn answer_all(self: &Arc<Self>, mut calls: Vec<(Call, Answer)>) {
         while calls.len() > DELIVERIES_PER_TASK {
             let (router, share) =
                 (self.clone(), calls.split_off(calls.len() - DELIVERIES_PER_TASK));
-            tokio::spawn(async move { router.finish_all(share) });
+            tokio::spawn(async move { router.answer_all(share) });
         }
-        calls.into_iter().for_each(|(call, outcome)| self.finish(call, outcome));
+        calls.into_iter().for_each(|(call, answer)| self.finish(call, Ok(answer)));
     }
 
     fn park(&self, call: Call) {

@@ -59,7 +59,7 @@ pub(super) struct Header<'a> {
     pub(super) keys: &'a Keys,
     pub(super) layout: Layout,
     pub(super) slot: Option<Slot>,
-    pub(super) echo: u64,
+
     /// How many of the last commands are plain acquires of distinct names.
     pub(super) tail: usize,
     /// Send the source itself, because the server may not have it.
@@ -94,11 +94,7 @@ pub(super) fn encode<'a>(
             _ => put(&mut cmd, &|out| keys.write_key(&command.name, out)),
         }
     }
-    cmd.arg(header.echo)
-        .arg(&letters[..])
-        .arg(&own)
-        .arg(header.layout.letter())
-        .arg(count - header.tail + 1);
+    cmd.arg(&letters[..]).arg(&own).arg(header.layout.letter()).arg(count - header.tail + 1);
 
     let channel = |command: &Command, read_write: bool, out: &mut String| {
         keys.write_channel(&command.name, read_write, out);
@@ -164,12 +160,10 @@ pub(super) struct Results {
 }
 
 impl Results {
-    /// `None` if this is not the reply to the call that carried `echo`.
-    pub(super) fn new(reply: Value, echo: u64, layout: Layout) -> Option<Self> {
+    pub(super) fn new(reply: Value, layout: Layout) -> Option<Self> {
         let mut values = reply.into_sequence().ok()?.into_iter().peekable();
-        let mut number = || redis::from_redis_value::<u64>(values.next()?).ok();
-        let (echoed, fence_base) = (number()?, number()?);
-        (echoed == echo).then_some(Self { fence_base, position: 0, unusual: values, layout })
+        let fence_base = redis::from_redis_value(values.next()?).ok()?;
+        Some(Self { fence_base, position: 0, unusual: values, layout })
     }
 
     /// A grant's number is zero if the script could not reach the counter.

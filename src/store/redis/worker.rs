@@ -168,7 +168,7 @@ impl Worker {
         // `WAIT` blocks the connection, so all the batches in flight must fit in one time-out.
         let context = &self.server.context;
         let wait = context.timeout / (MAX_IN_FLIGHT as u32 + 2);
-        let (batch, pipeline) = packer.pack(&context.keys, calls, gate, wait);
+        let (batch, pipeline) = packer.pack(&context.keys, calls, gate, wait, &self.in_flight);
         self.in_flight.push_back(batch);
         Some(pipeline)
     }
@@ -179,23 +179,22 @@ impl Worker {
         mut values: Vec<Value>,
         packer: &mut Packer,
     ) -> Result<usize, ConnectError> {
+        self.check_echo(values.pop())?;
         let (Some(batch), Some(router)) = (self.in_flight.pop_front(), self.router.upgrade())
         else {
             return Ok(0);
         };
-        let (mut in_step, mut finished) = (Ok(batch.len()), Vec::with_capacity(batch.len()));
+        let (count, mut answered) = (batch.len(), Vec::with_capacity(batch.len()));
         let unacknowledged = match batch.gate {
             Gate::Open => None,
-            Gate::AfterAck(replicas) => {
-                let is_pong = matches!(values.pop(), Some(Value::SimpleString(_)));
-                self.acknowledgement(values.pop().filter(|_| is_pong), replicas).err()
-            }
+            Gate::AfterAck(replicas) => self.acknowledgement(values.pop(), replicas).err(),
             Gate::Shut(cause) => Some(cause),
         };
         let mut values = values.into_iter();
         for call in batch.releases {
             match release::decode(&mut values, &call.command, batch.layout) {
-                Ok(outcome) => finished.push((call, outcome)),
+                Ok(Ok(answer)) => answered.push((call, answer)),
+                Ok(failure) => router.finish(call, failure),
                 Err(error) => self.divert(vec![call], &error, &router, packer),
             }
         }
@@ -205,10 +204,9 @@ impl Worker {
                     self.divert(group.calls, &error, &router, packer);
                     continue;
                 }
-                reply => Results::new(reply, group.echo, batch.layout),
+                reply => Results::new(reply, batch.layout),
             };
             let Some(mut results) = results else {
-                in_step = Err(ConnectError::transient("a reply from Redis was lost"));
                 group
                     .calls
                     .into_iter()
@@ -226,17 +224,27 @@ impl Worker {
                         call.command.op = Op::Fence { floor: 0 };
                         router.resend(call, None);
                     }
-                    (outcome, _) => {
-                        if matches!(outcome, Err(Failure::Unknown(_))) {
+                    (Ok(answer), _) => answered.push((call, answer)),
+                    (Err(failure), _) => {
+                        if matches!(failure, Failure::Unknown(_)) {
                             self.suspect(&router);
                         }
-                        finished.push((call, outcome));
+                        router.finish(call, Err(failure));
                     }
                 }
             }
         }
-        router.finish_all(finished);
-        in_step
+        router.answer_all(answered);
+        Ok(count)
+    }
+
+    fn check_echo(&self, reply: Option<Value>) -> Result<(), ConnectError> {
+        let expected = self.in_flight.front().map(|batch| batch.echo.to_string().into_bytes());
+        match reply {
+            Some(Value::BulkString(echo)) if Some(&echo) == expected.as_ref() => Ok(()),
+            Some(Value::ServerError(error)) => Err(self.server.explain(&error.into())),
+            _ => Err(ConnectError::transient("a reply from Redis was lost")),
+        }
     }
 
     fn acknowledgement(&self, reply: Option<Value>, replicas: usize) -> Result<(), Cause> {

@@ -1,12 +1,11 @@
 -- Runs the commands in order; one that fails, fails alone.
 --
--- The reply is the echo, the number below the first command's fencing number, and then a position
--- and a result for each command whose result is not its usual one. A negative position carries an
--- error.
+-- The reply is the number below the first command's fencing number, and then a position and a
+-- result for each command whose result is not its usual one. A negative position carries an error.
 
-local letters = args[2]
+local letters = args[1]
 local extra = HEADER + 2 * #keys
-local reply = { args[1], 0 }
+local reply = { 0 }
 local byte, sub, pcall = string.byte, string.sub, pcall
 
 -- Gives an operation the next `count` extra values after its usual arguments.
@@ -39,5 +38,5 @@ run(1, tail - 1)
 if tail <= #keys and (tail == 1 or not pcall(grant_tail)) then
   run(tail, #keys)
 end
-reply[2] = fence_base or 0
+reply[1] = fence_base or 0
 return reply

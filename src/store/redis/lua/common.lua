@@ -1,16 +1,15 @@
 -- These files are joined into one script, in the order given in script.rs.
 --
 -- KEYS has one key for each command. ARGV starts with:
---   1  a number that is echoed, to tie the reply to the call
---   2  two letters for each command: the operation and the kind of lock
---   3  what the crate's own keys start with (in the slot of KEYS, where slots matter)
---   4  the layout: "" one server, "p" a proxy with slots, "c" a cluster, "s" one with SPUBLISH
---   5  the position from which all commands are plain acquires of distinct keys
+--   1  two letters for each command: the operation and the kind of lock
+--   2  what the crate's own keys start with (in the slot of KEYS, where slots matter)
+--   3  the layout: "" one server, "p" a proxy with slots, "c" a cluster, "s" one with SPUBLISH
+--   4  the position from which all commands are plain acquires of distinct keys
 -- Then come a field and a value for each command, and last the extra values that a few take.
 
 local keys, args, call, try = KEYS, ARGV, redis.call, redis.pcall
-local own, layout = args[3], args[4]
-local HEADER = 5
+local own, layout = args[2], args[3]
+local HEADER = 4
 
 local function integer(number)
   return string.format('%.0f', number)

@@ -1,7 +1,7 @@
 -- The plain acquires at the end of a call. Most find their key free, and one command can tell that
 -- of all of them.
 
-local tail = tonumber(args[5])
+local tail = tonumber(args[4])
 
 local function grant_tail()
   if call('EXISTS', unpack(keys, tail)) > 0 then
@@ -17,5 +17,5 @@ end
 
 -- Redis defines every function anew on each call, which a call with nothing else to do is spared.
 if tail == 1 and #keys > 0 and pcall(grant_tail) then
-  return { args[1], fence_base }
+  return { fence_base }
 end
