@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use axum::extract::{Query, State};
+use axum::extract::{Query, RawQuery, State};
 use axum::routing::get;
 use axum::{Json, Router};
 use http::StatusCode;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::Rejection;
@@ -68,12 +69,16 @@ async fn status(State(locks): State<Locks>) -> (StatusCode, Json<Value>) {
     (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
 }
 
-async fn list(State(locks): State<Locks>, Query(params): Params) -> Result<Json<Value>, Rejection> {
+async fn list(
+    State(locks): State<Locks>,
+    Query(params): Params,
+    query: RawQuery,
+) -> Result<Json<Value>, Rejection> {
     if params.keys().any(|key| key != "name" && key != "cursor") {
         return Err(Rejection::BadName("the query parameters are `name` and `cursor`".to_owned()));
     }
     let (found, next) = match params.get("name") {
-        Some(name) => (Vec::from_iter(find(&locks, name).await?), None),
+        Some(name) => (Vec::from_iter(find(&locks, name, &query).await?), None),
         None => match locks.list(params.get("cursor").map(String::as_str)).await {
             Ok(page) => (page.locks, page.next),
             Err(Error::Unsupported(bad_cursor)) => {
@@ -96,22 +101,39 @@ async fn list(State(locks): State<Locks>, Query(params): Params) -> Result<Json<
 async fn force_release(
     State(locks): State<Locks>,
     Query(params): Params,
+    query: RawQuery,
 ) -> Result<Json<Value>, Rejection> {
     let name = params
         .get("name")
         .ok_or_else(|| Rejection::BadName("the query parameter `name` is missing".to_owned()))?;
-    let released = match find(&locks, name).await? {
-        Some(lock) => locks.force_release(lock.name).await?,
+    let released = match find(&locks, name, &query).await? {
+        Some(lock) if lock.name.as_str() == name => locks.force_release(lock.name).await?,
+        // The two spellings may be two locks, and freeing the wrong one breaks its exclusion.
+        Some(LockInfo { name: held, .. }) => {
+            let encoded = utf8_percent_encode(held.as_str(), NON_ALPHANUMERIC);
+            return Err(Rejection::BadName(format!(
+                "{name:?} is not held, but {held:?} is: to free that one, send ?name={encoded}"
+            )));
+        }
         None => false,
     };
     Ok(Json(json!({ "released": released })))
 }
 
-/// The lock of exactly this name, or else the one that a template would make of its parts.
-async fn find(locks: &Locks, typed: &str) -> Result<Option<LockInfo>, Error> {
-    let parts = unquote(typed).split(':').map(|part| LockName::from((part,)).to_string());
-    match locks.inspect(typed).await? {
-        None => locks.inspect(parts.collect::<Vec<_>>().join(":")).await,
-        exact => Ok(exact),
+/// The lock of exactly this name, or else of the name as it was pasted into the query, or else the
+/// one that a template would make of its parts.
+async fn find(locks: &Locks, typed: &str, query: &RawQuery) -> Result<Option<LockInfo>, Error> {
+    if let exact @ Some(_) = locks.inspect(typed).await? {
+        return Ok(exact);
     }
+    let pasted = query.0.as_deref().and_then(|query| query.strip_prefix("name="));
+    let parts = unquote(typed).split(':').map(|part| LockName::from((part,)).to_string());
+    let normal = parts.collect::<Vec<_>>().join(":");
+    let spellings = pasted.into_iter().chain([&*normal]);
+    for name in spellings.filter(|name| *name != typed && name.len() <= locks.max_name_len()) {
+        if let found @ Some(_) = locks.inspect(name).await? {
+            return Ok(found);
+        }
+    }
+    Ok(None)
 }

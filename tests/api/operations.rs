@@ -25,7 +25,10 @@ async fn the_admin_routes_list_and_release_only_if_asked() {
 
     let account = locks.lock(("account", 7)).await.unwrap();
     assert_eq!(get("/locks?name=%20%22account:007%22").await["locks"][0]["name"], "account:7");
-    drop(account);
+    forcing.ask("DELETE /locks?name=account:007").await.assert_problem(400, "?name=account%3A7");
+    assert!(!account.is_lost());
+    let _escaped = locks.lock(("slot", "a+b:01")).await.unwrap();
+    assert_eq!(get("/locks?name=slot:a+b%3A01").await["locks"][0]["name"], "slot:a+b%3A01");
     reading.ask("GET /locks?Name=a").await.assert_problem(400, "`name`");
 
     assert_eq!(reading.ask("DELETE /locks?name=a:%22%3Cb%3E").await.status, 405);
