@@ -175,6 +175,7 @@ async fn what_is_recorded_depends_on_the_status_and_the_handler() {
         (401, false),
         (403, false),
         (408, false),
+        (415, false),
         (429, false),
         (502, false),
     ] {

@@ -95,7 +95,7 @@ impl Policy {
         let (status, marks) = (response.status(), response.extensions());
         let unmarked = marks.get::<Refusal>().is_none() && marks.get::<DoNotRecord>().is_none();
         unmarked
-            && !matches!(status.as_u16(), 401 | 403 | 408 | 429)
+            && !matches!(status.as_u16(), 401 | 403 | 408 | 415 | 429)
             && (status.is_success() || !self.is_webhook())
     }
 }
