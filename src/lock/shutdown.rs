@@ -44,6 +44,12 @@ impl Engine {
         };
         wait_while(start + wait, || held() || requests()).await;
         self.watchdog.revoke("the process is shutting down", |lease| !lease.is_bounded());
+        if requests() {
+            tracing::warn!(
+                tasks = self.tasks.load(SeqCst),
+                "shutdown is waiting for requests and for records; if it is cut short, their work may run again"
+            );
+        }
         wait_while(start + 2 * longest_hold, requests).await;
 
         self.watchdog.revoke("the process is shutting down", |_| true);
