@@ -128,10 +128,11 @@ impl Worker {
                     }
                     // With all the callers in one batch, Redis and this process would take turns
                     // to be idle. Two halves keep both busy.
-                    let mut calls = std::mem::take(&mut self.gathered);
-                    let halves =  (SMALL_BATCH..MAX_CALLS).contains(&calls.len());
-                    let second = calls.split_off(if halves { calls.len() / 2 } else { calls.len() });
-                    for pipeline in [calls, second].into_iter().filter_map(|calls| self.prepare(calls, &mut packer)) {
+                    let count = self.gathered.len();
+                    let first = if (SMALL_BATCH..MAX_CALLS).contains(&count) { count / 2 } else { count };
+                    for size in [first, count - first] {
+                        let calls = self.gathered.drain(..size).collect();
+                        let Some(pipeline) = self.prepare(calls, &mut packer) else { continue };
                         let mut connection = connection.clone();
                         replies.push_back(async move { pipeline.query_async::<Vec<Value>>(&mut connection).await });
                     }
