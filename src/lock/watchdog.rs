@@ -20,7 +20,8 @@ const SHARDS: usize = 16;
 /// Renewals go out in rounds of this many, and a few rounds at a time, so that a great many leases
 /// neither crowd out acquires nor pile up in memory.
 const ROUND: usize = 512;
-const ROUNDS_IN_FLIGHT: usize = 4;
+/// One more than a connection has batches out, so that a whole round is ready when one returns.
+const ROUNDS_IN_FLIGHT: usize = 5;
 
 pub(super) struct Watchdog {
     leases: [Mutex<Slab<Arc<Lease>>>; SHARDS],
