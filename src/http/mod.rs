@@ -5,6 +5,7 @@ mod body;
 mod context;
 mod future;
 pub(crate) mod idempotency;
+pub(crate) mod json;
 mod layer;
 mod locked;
 mod lookahead;
