@@ -13,6 +13,7 @@ pub(crate) struct Settings {
     pub(crate) max_name_len: usize,
     pub(crate) max_names: usize,
     pub(crate) max_waiters: usize,
+    pub(crate) body_budget: usize,
 }
 
 impl Default for Settings {
@@ -24,6 +25,7 @@ impl Default for Settings {
             max_name_len: 512,
             max_names: 64,
             max_waiters: 10_000,
+            body_budget: 256 << 20,
         }
     }
 }

@@ -24,14 +24,17 @@ mod store;
 
 pub use deadpool_redis;
 
-pub use self::api::{Acquire, Builder, Locks, Status};
+pub use self::api::{Acquire, Builder, Faults, Locks, Status};
 pub use self::engine::Release;
 pub use self::error::{Cause, ConnectError, Error};
 #[cfg(feature = "webhooks")]
 pub use self::http::idempotency::webhook;
-pub use self::http::idempotency::{DoNotRecord, Idempotency, IdempotencyLayer, IdempotencyService};
+pub use self::http::idempotency::{
+    DoNotRecord, Idempotency, IdempotencyLayer, IdempotencyService, RecordState,
+};
 pub use self::http::{
-    Admin, LockLayer, LockService, Lockable, Locked, LockedRejection, Rejection, ResponseFuture,
+    Admin, LockLayer, LockService, Lockable, Locked, LockedRejection, PathParams, Rejection,
+    ResponseFuture,
 };
 pub use self::kind::Kind;
 pub use self::name::LockName;
@@ -42,9 +45,11 @@ pub use self::store::{LockInfo, Page};
 /// Compiles the snippets in `docs/`.
 #[cfg(all(doctest, feature = "sentinel", feature = "tls", feature = "webhooks"))]
 #[doc = include_str!("../docs/deployments.md")]
+#[doc = include_str!("../docs/grpc.md")]
 #[doc = include_str!("../docs/idempotency.md")]
 #[doc = include_str!("../docs/kinds.md")]
 #[doc = include_str!("../docs/locks.md")]
+#[doc = include_str!("../docs/names.md")]
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/redisson.md")]
 struct Docs;

@@ -123,8 +123,32 @@ pub(crate) fn push_part(name: &mut String, part: &str) -> Result<(), EmptyPart> 
         }
         return Ok(());
     }
-    push_escaped(name, part);
+    if is_ulid(part) {
+        name.push_str(&part.to_ascii_uppercase());
+    } else if is_object_id(part) || is_email(part) {
+        push_escaped(name, &part.to_lowercase());
+    } else {
+        push_escaped(name, part);
+    }
     Ok(())
+}
+
+/// Twenty-six digits of Crockford's base 32 that fit in 128 bits.
+fn is_ulid(part: &str) -> bool {
+    let is_digit = |byte: u8| byte.is_ascii_alphanumeric() && !b"ILOUilou".contains(&byte);
+    part.len() == 26
+        && part.starts_with(|first| ('0'..='7').contains(&first))
+        && part.bytes().all(is_digit)
+}
+
+/// MongoDB's twelve bytes, in hexadecimal.
+fn is_object_id(part: &str) -> bool {
+    part.len() == 24 && part.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn is_email(part: &str) -> bool {
+    part.rsplit_once('@')
+        .is_some_and(|(user, domain)| !user.is_empty() && domain.contains('.'))
 }
 
 /// Strips the spaces around `text`, and one pair of double quotes.
@@ -201,6 +225,23 @@ mod tests {
             for form in forms {
                 assert_eq!(part(&form), part(&id.to_string()), "{form}");
             }
+        }
+    }
+
+    #[test]
+    fn ids_that_ignore_case_are_spelled_as_their_libraries_print_them() {
+        for id in [
+            "01ARZ3NDEKTSV4RRFFQ69G5FAV",
+            "65f1c0ffee0123456789abcd",
+            "änn@example.com",
+        ] {
+            assert_eq!(
+                [part(&id.to_lowercase()), part(&id.to_uppercase())],
+                [id, id]
+            );
+        }
+        for id in ["cus_NffrFeUfNV2Hib", "81arz3ndektsv4rrffq69g5fav", "@Ann.B"] {
+            assert_eq!(part(id), id);
         }
     }
 

@@ -1,7 +1,7 @@
 //! What must hold for any input to each parser. The tests here and the fuzz targets share these.
 
-use crate::http::idempotency::{key, record};
-use crate::http::template;
+use crate::http::idempotency::{fingerprint, key, record};
+use crate::http::{json, template};
 use crate::store::redis;
 
 /// Lock templates.
@@ -19,6 +19,12 @@ pub fn address(input: &[u8]) {
 /// `Idempotency-Key` headers.
 pub fn key(input: &[u8]) {
     key::check(input);
+}
+
+/// Request bodies, as names and fingerprints read them. A newline parts two bodies to compare.
+pub fn body(input: &[u8]) {
+    json::check(input);
+    fingerprint::check(input);
 }
 
 /// Signature headers.
@@ -55,7 +61,7 @@ mod tests {
     fn templates_survive_a_round_trip() {
         explore(
             super::template,
-            "{|}|{{|}}|{id}|id|header.|Header|.|*| |:|é|x-a",
+            "{|}|{{|}}|{id}|id|header.|query.|json.|Header|.|*| |:|é|x-a",
         );
     }
 
@@ -64,6 +70,21 @@ mod tests {
         explore(
             super::address,
             "redis://|redis+quorum://|redis+sentinel://|unix://|:$@|$|:|@|/|?|#|,|a|7|[::1]|?protocol=|?db=",
+        );
+    }
+
+    #[test]
+    fn bodies_match_by_their_values_alone() {
+        let json =
+            r#"{"a":|"b":|"\u0061":|[|]|}|,| |1|1.0|"1"|"a"|[]|{}|{"a":1}|[1]|null|1e400|"\ud83d""#;
+        explore(super::body, &format!("{json}|\n"));
+        explore(
+            super::body,
+            "[1]|[ 1 ]|[[1]]|[1,[]]|[[],1]|{}|[]|\"[]\"|1|\"1\"|\n",
+        );
+        explore(
+            super::body,
+            "--a|--a--|\r\n|a: b\r\n|\r\n\r\n|a|=|&|%|%ff|+",
         );
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tower::BoxError;
 
+use super::faults::Faults;
 use super::locks::Locks;
 use crate::config::{Settings, checked_lease, clamp_duration};
 use crate::error::ConnectError;
@@ -113,6 +114,13 @@ impl Builder {
     /// The most waiters on one name in this process. The default is 10,000.
     pub fn max_waiters(mut self, waiters: usize) -> Self {
         self.settings.max_waiters = waiters;
+        self
+    }
+
+    /// The most bytes of request bodies that the layers keep in memory, over all requests. A request
+    /// whose body does not fit gets 503 at once. The default is 256 MiB.
+    pub fn body_budget(mut self, bytes: usize) -> Self {
+        self.settings.body_budget = bytes;
         self
     }
 
@@ -228,9 +236,16 @@ impl Builder {
         ))
     }
 
-    /// Uses the embedded store. See [`Locks::in_memory`].
+    /// Uses the in-memory store with these settings. See [`Locks::in_memory`].
     pub fn in_memory(self) -> Locks {
-        Locks::new(Arc::new(MemoryStore::new()), Arc::default(), self.settings)
+        self.in_memory_with_faults().0
+    }
+
+    /// Uses the in-memory store, and also returns the [`Faults`] with which a test makes it fail.
+    pub fn in_memory_with_faults(self) -> (Locks, Faults) {
+        let store = Arc::new(MemoryStore::new());
+        let locks = Locks::new(store.clone(), Arc::default(), self.settings);
+        (locks.clone(), Faults { locks, store })
     }
 }
 

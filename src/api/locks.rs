@@ -6,6 +6,7 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::acquire::Acquire;
+use super::body_budget::BodyBudget;
 use crate::config::Settings;
 use crate::engine::Engine;
 use crate::error::{Cause, Error};
@@ -27,6 +28,7 @@ use crate::store::{Backend, LockInfo, Page, ReconnectEpoch, Store};
 #[derive(Clone)]
 pub struct Locks {
     pub(crate) engine: Arc<Engine>,
+    pub(crate) body_budget: Arc<BodyBudget>,
 }
 
 /// A snapshot of [`Locks`], taken without a round trip.
@@ -58,7 +60,10 @@ impl Locks {
         let engine = Engine::new(Store::new(store), epoch, settings);
         // Here rather than at the first lock, which may be taken on a runtime that then sits idle.
         engine.start_watchdog();
-        Self { engine }
+        Self {
+            engine,
+            body_budget: BodyBudget::new(settings.body_budget),
+        }
     }
 
     /// Takes a lock, when awaited.

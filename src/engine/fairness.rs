@@ -22,7 +22,7 @@ const _: () = assert!(STREAK_HOLDERS <= 1 << STREAK_BITS);
 pub(super) struct Streak {
     /// The current holder's token.
     pub(super) fence: i64,
-    began: Instant,
+    ends: Instant,
 }
 
 impl Streak {
@@ -33,14 +33,24 @@ impl Streak {
     pub(super) fn with_fence(fence: i64) -> Self {
         Self {
             fence,
-            began: Instant::now(),
+            ends: Instant::now() + STREAK_TIME,
         }
+    }
+
+    /// The number of the grant that a token belongs to.
+    pub(super) fn grant_of(fence: i64) -> u64 {
+        (fence >> STREAK_BITS) as u64
+    }
+
+    /// Makes the current holder the last.
+    pub(super) fn end(&mut self) {
+        self.ends = Instant::now();
     }
 
     /// Moves on to the next holder's token, unless the streak is over.
     pub(super) fn advance(&mut self, now: Instant) -> bool {
         let holders = self.fence % (1 << STREAK_BITS) + 1;
-        if holders >= STREAK_HOLDERS || now >= self.began + STREAK_TIME {
+        if holders >= STREAK_HOLDERS || now >= self.ends {
             return false;
         }
         self.fence += 1;

@@ -282,6 +282,16 @@ impl Lease {
         true
     }
 
+    /// Gives the holder a greater token, from which any hand-overs count on.
+    pub(crate) fn raise_fence(&self, fence: i64) {
+        self.state.lock().streak.fence = fence;
+    }
+
+    /// Sees to it that the next holder gets its token from the store.
+    pub(crate) fn end_streak(&self) {
+        self.state.lock().streak.end();
+    }
+
     /// Makes a write lease a read lease, unless a pass may have let in other writers.
     pub(super) fn downgrade(&self) -> bool {
         let mut state = self.state.lock();

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use http_body::{Frame, SizeHint};
 
+use super::grpc::{self, Code};
 use super::lookahead::Lookahead;
 use crate::error::Error;
 use crate::scope::{Guard, Guards, Scope};
@@ -35,11 +36,13 @@ pub(super) async fn hold_until_end(scope: &Arc<Scope>, mut response: Response) -
     // This is still the handler's last poll, so a response that is complete stands after a loss too.
     _ = poll_fn(|cx| Poll::Ready(scope.during(|| body.poll_fill(cx, LOOKAHEAD)))).await;
     if !body.is_drained() {
+        let is_grpc = grpc::is_grpc(response.headers());
         let watched = scope.clone();
         let stopped = Box::pin(async move { watched.stopped().await });
         return response.map(|_| {
             Body::new(HeldBody {
                 body,
+                is_grpc,
                 guards,
                 scope: scope.clone(),
                 stopped,
@@ -70,6 +73,7 @@ fn release(scope: &Scope, guards: Guards) -> Option<BoxFuture<'static, ()>> {
 struct HeldBody {
     /// Declared first, so that it is dropped before the locks are freed.
     body: Lookahead,
+    is_grpc: bool,
     guards: Guards,
     scope: Arc<Scope>,
     stopped: BoxFuture<'static, ()>,
@@ -87,7 +91,13 @@ impl http_body::Body for HeldBody {
         let this = self.get_mut();
         if !this.body.is_drained() {
             if this.scope.must_stop() || this.stopped.as_mut().poll(cx).is_ready() {
-                this.body.cut(Error::Lost);
+                if this.is_grpc {
+                    let message = Error::Lost.to_string();
+                    this.body
+                        .end_with(grpc::trailers(Code::Unavailable, &message));
+                } else {
+                    this.body.cut(Error::Lost);
+                }
             }
             ready!(this.scope.during(|| this.body.poll_fill(cx, 0)));
             if this.body.is_drained() {

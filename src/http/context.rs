@@ -13,10 +13,15 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Rejection;
-use super::upload::Upload;
+use super::grpc;
+use super::rejection::{Hook, Style};
+use super::upload::{Upload, extractors_limit};
 use crate::api::Locks;
 use crate::engine::LockRequest;
 use crate::scope::{Guard, LayerTerms, Scope};
+
+/// tonic's default limit on a message, and the message's prefix.
+const GRPC_BODY_LIMIT: usize = (4 << 20) + 5;
 
 /// It travels in the request rather than in the task, so a request that a handler makes up and
 /// sends through a router is a new owner.
@@ -26,6 +31,7 @@ pub(super) struct Context {
     pub(super) upload: Option<Upload>,
     /// Set if an `IdempotencyLayer` further out wants a response that nobody else will get.
     pub(super) late: Option<Late>,
+    pub(super) style: Style,
 }
 
 /// Where the response of a handler that was detached will arrive.
@@ -35,29 +41,44 @@ impl Context {
     pub(super) fn enter<B>(
         locks: &Locks,
         terms: LayerTerms,
+        hook: Option<Hook>,
         passes: Vec<String>,
         request: http::Request<B>,
     ) -> (Self, Request)
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let mut request = request.map(Body::new);
-        let (parent, mut upload, late) = match request.extensions().get::<Self>().cloned() {
-            Some(outer) => (Some(outer.scope.innermost()), outer.upload, outer.late),
-            None => (None, None, None),
+        let (mut parts, mut body) = request.map(Body::new).into_parts();
+        let (parent, mut upload, late, outer_hook) = match parts.extensions.get::<Self>().cloned() {
+            Some(outer) => (
+                Some(outer.scope.innermost()),
+                outer.upload,
+                outer.late,
+                outer.style.hook,
+            ),
+            None => (None, None, None, None),
         };
         let scope = Scope::for_layer(&locks.engine, parent, terms, passes);
-        if upload.is_none() && !request.body().is_end_stream() {
-            let shared = Upload::new(std::mem::take(request.body_mut()), scope.owner.clone());
-            *request.body_mut() = Body::new(upload.insert(shared).clone());
+        if upload.is_none() && !body.is_end_stream() {
+            let shared = Upload::new(
+                &parts,
+                body,
+                scope.owner.clone(),
+                locks.body_budget.charge(),
+            );
+            body = Body::new(upload.insert(shared).clone());
         }
         let context = Self {
             scope,
             upload,
             late,
+            style: Style {
+                hook: hook.or(outer_hook),
+                is_grpc: grpc::is_grpc(&parts.headers),
+            },
         };
-        request.extensions_mut().insert(context.clone());
-        (context, request)
+        parts.extensions.insert(context.clone());
+        (context, Request::from_parts(parts, body))
     }
 
     pub(super) fn of(extensions: &Extensions) -> Result<Self, Rejection> {
@@ -66,20 +87,48 @@ impl Context {
         })
     }
 
-    pub(super) async fn read_ahead(&self) -> Result<(), Rejection> {
+    /// The rejection of an extractor that lacks its layer.
+    pub(super) fn miswired(extensions: &Extensions, fix: &str) -> Rejection {
+        if let Some(context) = extensions.get::<Self>() {
+            context.scope.set_held_up(true);
+        }
+        Rejection::wiring(extensions, fix)
+    }
+
+    pub(super) async fn read_ahead(&self, extensions: &Extensions) -> Result<(), Rejection> {
         match &self.upload {
-            Some(upload) => upload.read_ahead().await,
+            Some(upload) => upload.read_ahead(extensions).await,
             None => Ok(()),
         }
     }
 
-    /// Takes locks that stay held until the response ends, and returns what `look` makes of them.
+    /// Reads the whole body, under `limit` or else the limit that the handler's extractors have.
+    pub(super) async fn read_whole(
+        &self,
+        extensions: &Extensions,
+        body: Body,
+        limit: Option<usize>,
+    ) -> Result<Bytes, Rejection> {
+        let Some(upload) = &self.upload else {
+            return Ok(Bytes::new());
+        };
+        let limit = match limit {
+            Some(limit) => limit,
+            None if self.style.is_grpc => extractors_limit(extensions).max(GRPC_BODY_LIMIT),
+            None => extractors_limit(extensions),
+        };
+        upload.read_whole(body, limit).await
+    }
+
+    /// Takes locks that stay held until the response ends, and lets the request through. Returns what
+    /// `look` makes of them.
     pub(super) async fn lock<T>(
         &self,
         wanted: &LockRequest,
         look: fn(&Guard) -> T,
     ) -> Result<T, Rejection> {
-        self.read_ahead().await?;
-        Ok(self.scope.take_and_keep(wanted, look).await?)
+        let seen = self.scope.take_and_keep(wanted, look).await?;
+        self.scope.set_held_up(false);
+        Ok(seen)
     }
 }

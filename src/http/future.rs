@@ -1,4 +1,4 @@
-//! The response future, which supervises a request and sees it through if its client hangs up.
+//! The response future, which supervises a request and sees it through if its client disconnects.
 
 use std::fmt;
 use std::pin::{Pin, pin};
@@ -8,10 +8,10 @@ use std::task::{Context, Poll};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::{BoxFuture, FutureExt};
 use tokio::sync::oneshot;
+use tracing::{Instrument, Span};
 
 use super::body;
 use super::context::Late;
-use super::rejection::Hook;
 use crate::scope::{Scope, supervise};
 
 /// The response future of [`LockService`](crate::LockService) and
@@ -23,6 +23,8 @@ pub struct ResponseFuture<E: 'static> {
     rest: Option<BoxFuture<'static, Result<Response, E>>>,
     scope: Arc<Scope>,
     late: Option<Late>,
+    /// The span in which it was polled, for the task that finishes it.
+    span: Option<Span>,
 }
 
 /// The request's extensions may keep the scope alive, but must not keep its locks.
@@ -38,32 +40,40 @@ impl<E: Send> ResponseFuture<E> {
     /// `work` is a closure so that its future is built in place, and not moved into the box.
     pub(super) fn new<F>(
         context: super::context::Context,
-        hook: Option<Hook>,
         work: impl FnOnce() -> F + Send + 'static,
     ) -> Self
     where
         F: Future<Output = Result<Response, E>> + Send + 'static,
     {
-        let (scope, late) = (context.scope, context.late);
+        let super::context::Context {
+            scope,
+            upload,
+            late,
+            style,
+        } = context;
         let outer = scope.clone();
         let rest = Box::pin(async move {
             let _release = ReleaseOnDrop(&scope);
-            let mut response = {
+            let response = {
                 let work = pin!(scope.around(work()));
                 match supervise(&scope.owner, || scope.must_stop(), work).await {
                     Ok(result) => result?,
-                    Err(lost) => lost.into_response(),
+                    Err(lost) => {
+                        scope.set_held_up(true);
+                        lost.into_response()
+                    }
                 }
             };
-            if let Some(hook) = hook {
-                response = hook.apply(response);
+            if let Some(upload) = upload {
+                upload.stop_timing();
             }
-            Ok(body::hold_until_end(&scope, response).await)
+            Ok(body::hold_until_end(&scope, style.apply(response)).await)
         });
         Self {
             rest: Some(rest),
             scope: outer,
             late,
+            span: None,
         }
     }
 }
@@ -79,6 +89,7 @@ impl<E> Future for ResponseFuture<E> {
         let polled = rest.as_mut().poll(cx);
         if polled.is_pending() {
             self.rest = Some(rest);
+            self.span.get_or_insert_with(Span::current);
         }
         polled
     }
@@ -94,8 +105,9 @@ impl<E> Drop for ResponseFuture<E> {
             sender
         });
         if self.scope.outlives_client() {
-            self.scope
-                .detach(rest.map(|response| Some(sender?.send(response.ok()?))));
+            let span = self.span.take().unwrap_or_else(Span::current);
+            let rest = rest.map(|response| Some(sender?.send(response.ok()?)));
+            self.scope.detach(rest.instrument(span));
         }
     }
 }

@@ -18,10 +18,10 @@ pub(super) fn parse(body: &[u8]) -> Result<&RawValue, Error> {
 }
 
 /// Every value at a path of object keys and array indexes. There are several if a key is repeated.
-pub(super) fn find<'a>(
-    body: &'a [u8],
+pub(super) fn find(
+    body: &[u8],
     path: impl IntoIterator<Item: AsRef<str>>,
-) -> Result<Vec<&'a RawValue>, Error> {
+) -> Result<Vec<&RawValue>, Error> {
     let mut found = vec![parse(body)?];
     for step in path {
         let step = step.as_ref();

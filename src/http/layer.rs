@@ -1,5 +1,6 @@
 //! `LockLayer` and its settings.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use http::request::Parts;
 use tower::Layer;
 
 use super::Rejection;
-use super::naming::Naming;
+use super::naming::{Naming, Value};
 use super::rejection::Hook;
 use super::service::{Config, LockService};
 use crate::api::Locks;
@@ -33,8 +34,8 @@ use crate::scope::LayerTerms;
 /// ```
 ///
 /// The inner service never runs without the lock: if it cannot be had, the layer answers with a
-/// [`Rejection`]. If it is lost, the handler is dropped and the answer is 503. If the client hangs
-/// up, a running handler finishes first.
+/// [`Rejection`]. If it is lost, the handler is dropped and the answer is 503. If the client
+/// disconnects, a running handler finishes first.
 ///
 /// The layer is always ready, and readies the inner service once it has the lock, so waiters use
 /// none of an inner limit's permits.
@@ -43,8 +44,16 @@ use crate::scope::LayerTerms;
 pub struct LockLayer(Arc<Config>);
 
 impl LockLayer {
-    /// Names the lock from a template, in which `{id}` is a path parameter, `{header.x-cart-id}`
-    /// is a header, and `{{` and `}}` are braces. Each value is a part, as in a [`LockName`].
+    /// Names the lock from a template, such as `account:{id}`.
+    ///
+    /// | Placeholder | Filled with |
+    /// |---|---|
+    /// | `{id}` | the closure given to [`value`](Self::value), or else the path parameter |
+    /// | `{header.x-cart-id}`, `{metadata.x-cart-id}` | the header, or gRPC metadata |
+    /// | `{query.id}` | the query parameter |
+    /// | `{json.from}`, `{json.items.0.id}` | the string or integer in the JSON body |
+    ///
+    /// Each value is normalised and escaped as in a [`LockName`]. `{{` and `}}` are braces.
     ///
     /// # Panics
     ///
@@ -92,6 +101,7 @@ impl LockLayer {
         Self(Arc::new(Config {
             locks: locks.clone(),
             namings: naming.into_iter().collect(),
+            values: Vec::new(),
             label,
             kind: Some(Kind::Plain),
             lease: None,
@@ -124,6 +134,27 @@ impl LockLayer {
     pub fn and(self, template: &str) -> Self {
         let naming = Naming::template(template);
         self.with(|config| config.namings.push(naming))
+    }
+
+    /// Fills the placeholder `{name}` in this layer's templates with what a closure finds, such as a
+    /// tenant that authentication has put in the extensions. `None` is answered with 400.
+    ///
+    /// ```
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// #[derive(Clone)]
+    /// struct Tenant(u64);
+    ///
+    /// let layer = axum_lock::LockLayer::new(&locks, "account:{tenant}:{json.account}")
+    ///     .value("tenant", |parts| Some(parts.extensions.get::<Tenant>()?.0));
+    /// ```
+    pub fn value<V: Display>(
+        self,
+        name: &str,
+        find: impl Fn(&Parts) -> Option<V> + Send + Sync + 'static,
+    ) -> Self {
+        let name = name.trim_matches(['{', '}', ' ']).to_owned();
+        let value = Value(name, Arc::new(move |parts| Some(find(parts)?.to_string())));
+        self.with(|config| config.values.push(value))
     }
 
     /// How long the request waits, in all, for this lock and for those taken below this layer.

@@ -3,48 +3,16 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Form, Json};
+use http::Extensions;
 use http::request::Parts;
 
 use super::Rejection;
 use super::context::Context;
+use super::lockable::Lockable;
 use crate::engine::{Label, LockRequest};
-use crate::kind::Kind;
-use crate::name::LockName;
 use crate::scope::{Guard, Owner};
-
-/// A value that names the locks needed to handle it. See [`Locked`].
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` does not say which locks it needs",
-    note = "implement `Lockable` for your own type; for a bare id, wrap it as in `struct AccountId(u64)`"
-)]
-pub trait Lockable {
-    /// The names, which are taken all or nothing. Giving none is answered with 400.
-    fn lock_names(&self) -> impl IntoIterator<Item: Into<LockName>>;
-
-    /// The kind of lock to take on them.
-    fn lock_kind(&self) -> Kind {
-        Kind::Plain
-    }
-}
-
-macro_rules! lockable_by_content {
-    ($($extractor:ident),+) => {$(
-        impl<T: Lockable> Lockable for $extractor<T> {
-            fn lock_names(&self) -> impl IntoIterator<Item: Into<LockName>> {
-                self.0.lock_names()
-            }
-
-            fn lock_kind(&self) -> Kind {
-                self.0.lock_kind()
-            }
-        }
-    )+};
-}
-
-lockable_by_content!(Path, Query, Json, Form, Extension);
 
 /// Extracts `T`, then takes the locks that it names.
 ///
@@ -65,55 +33,58 @@ lockable_by_content!(Path, Query, Json, Form, Extension);
 ///     }
 /// }
 ///
-/// async fn transfer(transfer: Locked<Json<Transfer>>) -> String {
-///     format!("from {} under token {}", transfer.from, transfer.fence())
+/// async fn transfer(Locked(Json(transfer), guard): Locked<Json<Transfer>>) -> String {
+///     format!("from {} under token {}", transfer.from, guard.fence())
 /// }
 ///
 /// let locks = Locks::in_memory();
 /// let app: Router = Router::new().route("/transfers", post(transfer)).layer(LockLayer::scope(&locks));
 /// ```
+///
+/// It also dereferences to `T`. If the value is not [`Lockable`], the compiler says so at the handler:
+///
+/// ```compile_fail,E0277
+/// async fn withdraw(id: axum_lock::Locked<axum::extract::Path<u64>>) {}
+/// ```
 #[derive(Debug)]
-pub struct Locked<T> {
-    value: T,
-    guard: Guard,
-}
+pub struct Locked<T: Lockable>(pub T, pub Guard);
 
-impl<T> Locked<T> {
-    /// The fencing token of the first name. See [`Guard::fence`].
+impl<T: Lockable> Locked<T> {
+    /// The fencing token, which is good for each of the names. See [`Guard::fence`].
     pub fn fence(&self) -> i64 {
-        self.guard.fence()
+        self.1.fence()
     }
 
     /// The request's owner, to hand to a spawned task.
     pub fn owner(&self) -> &Owner {
-        self.guard.owner()
+        self.1.owner()
     }
 
     /// The guard. Clone it to keep the locks beyond the response.
     pub fn guard(&self) -> &Guard {
-        &self.guard
+        &self.1
     }
 
     /// The inner extractor. The locks stay held until the response has ended.
     pub fn into_inner(self) -> T {
-        self.value
+        self.0
+    }
+
+    async fn take(context: Context, value: T, parts: &Parts) -> Result<Self, Rejection> {
+        let settings = &context.scope.owner.engine().settings;
+        let label = Label::fixed(std::any::type_name::<T>());
+        let mut wanted = LockRequest::new(settings, value.lock_names_in(parts), label);
+        wanted.kind = value.lock_kind();
+        Ok(Self(value, context.lock(&wanted, Guard::clone).await?))
     }
 }
 
-impl<T: Lockable> Locked<T> {
-    async fn take<R>(context: Context, value: Result<T, R>) -> Result<Self, LockedRejection<R>> {
-        let value = value.map_err(LockedRejection::Inner)?;
-        let (settings, label) = (
-            &context.scope.owner.engine().settings,
-            Label::fixed(std::any::type_name::<T>()),
-        );
-        let mut wanted = LockRequest::new(settings, value.lock_names(), label);
-        wanted.kind = value.lock_kind();
-        Ok(Self {
-            value,
-            guard: context.lock(&wanted, Guard::clone).await?,
-        })
-    }
+/// What comes before the inner extractor.
+async fn begin(parts: &Parts) -> Result<Context, Rejection> {
+    let context = Context::of(&parts.extensions)?;
+    context.scope.set_held_up(true);
+    context.read_ahead(&parts.extensions).await?;
+    Ok(context)
 }
 
 impl<S, T> FromRequestParts<S> for Locked<T>
@@ -124,9 +95,10 @@ where
     type Rejection = LockedRejection<T::Rejection>;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Self::Rejection> {
-        let context = Context::of(&parts.extensions)?;
+        let context = begin(parts).await?;
         let value = T::from_request_parts(parts, state).await;
-        Self::take(context, value).await
+        let value = value.map_err(LockedRejection::Inner)?;
+        Ok(Self::take(context, value, parts).await?)
     }
 }
 
@@ -138,23 +110,33 @@ where
     type Rejection = LockedRejection<T::Rejection>;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Self::Rejection> {
-        let context = Context::of(request.extensions())?;
-        let value = T::from_request(request, state).await;
-        Self::take(context, value).await
+        let (parts, body) = request.into_parts();
+        let context = begin(&parts).await?;
+        let value = T::from_request(Request::from_parts(parts.clone(), body), state).await;
+        let value = value.map_err(LockedRejection::Inner)?;
+        Ok(Self::take(context, value, &parts).await?)
     }
 }
 
-impl<T> Deref for Locked<T> {
+impl<T: Lockable> Deref for Locked<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.value
+        &self.0
     }
 }
 
-impl<T> DerefMut for Locked<T> {
+impl<T: Lockable> DerefMut for Locked<T> {
     fn deref_mut(&mut self) -> &mut T {
-        &mut self.value
+        &mut self.0
+    }
+}
+
+impl Guard {
+    /// The guard of the innermost layer or extractor that has taken locks for a request. This is for a
+    /// handler that has no extractors, such as tonic's: `Guard::of(request.extensions())`.
+    pub fn of(extensions: &Extensions) -> Option<Self> {
+        extensions.get::<Context>()?.scope.last_guard()
     }
 }
 
@@ -162,14 +144,10 @@ impl<S: Sync> FromRequestParts<S> for Guard {
     type Rejection = Rejection;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Rejection> {
-        let guard = parts
-            .extensions
-            .get::<Context>()
-            .and_then(|context| context.scope.last_guard());
-        guard.ok_or_else(|| {
+        Self::of(&parts.extensions).ok_or_else(|| {
             let fix = "this handler extracts a Guard, but no layer takes a lock for this request: \
                        add .route_layer(LockLayer::new(&locks, template))";
-            Rejection::wiring(&parts.extensions, fix)
+            Context::miswired(&parts.extensions, fix)
         })
     }
 }

@@ -4,14 +4,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use axum::body::Body;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
 
 pub(super) struct Lookahead {
     /// What has been read: in `first` while it is one frame, and in `joined` after that.
     first: Bytes,
-    joined: BytesMut,
+    joined: Vec<u8>,
     rest: Rest,
 }
 
@@ -31,7 +31,7 @@ impl Lookahead {
         };
         Self {
             first: Bytes::new(),
-            joined: BytesMut::new(),
+            joined: Vec::new(),
             rest,
         }
     }
@@ -39,13 +39,18 @@ impl Lookahead {
     pub(super) fn complete(data: Bytes, trailers: Option<HeaderMap>) -> Self {
         Self {
             first: data,
-            joined: BytesMut::new(),
+            joined: Vec::new(),
             rest: Rest::Ended(trailers),
         }
     }
 
     pub(super) fn buffered(&self) -> usize {
         self.first.len() + self.joined.len()
+    }
+
+    /// The memory that the buffer takes.
+    pub(super) fn footprint(&self) -> usize {
+        self.first.len() + self.joined.capacity()
     }
 
     /// Whether the source has nothing more to do.
@@ -68,6 +73,32 @@ impl Lookahead {
         ))
     }
 
+    /// The data, if the body has ended well.
+    pub(super) fn into_data(mut self) -> Option<Bytes> {
+        matches!(self.rest, Rest::Ended(_)).then(|| self.take_data())
+    }
+
+    fn take_data(&mut self) -> Bytes {
+        if self.joined.is_empty() {
+            std::mem::take(&mut self.first)
+        } else {
+            std::mem::take(&mut self.joined).into()
+        }
+    }
+
+    /// The buffer doubles, but not past the body's length if `most_left` tells that.
+    fn append(&mut self, data: &[u8], most_left: Option<u64>) {
+        let needed = self.buffered() + data.len();
+        if needed > self.joined.capacity() {
+            let spare = most_left.map_or(needed, |left| left.min(needed as u64) as usize);
+            self.joined
+                .reserve_exact(needed + spare - self.joined.len());
+        }
+        self.joined
+            .extend_from_slice(&std::mem::take(&mut self.first));
+        self.joined.extend_from_slice(data);
+    }
+
     /// Reads until the body ends, or more than `limit` bytes are buffered.
     pub(super) fn poll_fill(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<()> {
         // A body that is always ready must not keep the thread.
@@ -80,15 +111,14 @@ impl Lookahead {
                 .map(|frame| frame.map(Frame::into_data))
             {
                 Some(Ok(Ok(data))) => {
+                    let most_left = body.size_hint().upper();
                     if body.is_end_stream() {
                         self.rest = Rest::Ended(None);
                     }
                     if buffered == 0 {
                         self.first = data;
                     } else {
-                        self.joined
-                            .extend_from_slice(&std::mem::take(&mut self.first));
-                        self.joined.extend_from_slice(&data);
+                        self.append(&data, most_left);
                     }
                 }
                 Some(Ok(Err(frame))) => self.rest = Rest::Ended(frame.into_trailers().ok()),
@@ -104,6 +134,11 @@ impl Lookahead {
     pub(super) fn cut(&mut self, error: impl Into<axum::BoxError>) {
         self.rest = Rest::Broken(axum::Error::new(error), false);
     }
+
+    /// Drops the source and ends the body with these trailers, after what has been read.
+    pub(super) fn end_with(&mut self, trailers: HeaderMap) {
+        self.rest = Rest::Ended(Some(trailers));
+    }
 }
 
 impl http_body::Body for Lookahead {
@@ -117,12 +152,7 @@ impl http_body::Body for Lookahead {
         let this = self.get_mut();
         ready!(this.poll_fill(cx, 0));
         if this.buffered() > 0 {
-            let data = if this.joined.is_empty() {
-                std::mem::take(&mut this.first)
-            } else {
-                std::mem::take(&mut this.joined).freeze()
-            };
-            return Poll::Ready(Some(Ok(Frame::data(data))));
+            return Poll::Ready(Some(Ok(Frame::data(this.take_data()))));
         }
         match std::mem::replace(&mut this.rest, Rest::Ended(None)) {
             Rest::Ended(trailers) => {

@@ -4,17 +4,33 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::extract::rejection::RawPathParamsRejection;
-use axum::extract::{FromRequestParts, MatchedPath, RawPathParams};
-use futures_util::FutureExt;
+use axum::extract::{MatchedPath, RawPathParams};
 use http::request::Parts;
 
 use super::Rejection;
+use super::json;
+use super::params::{is_unrouted, raw_params};
 use super::template::{self, Piece};
 use crate::name::{LockName, RESERVED, push_part};
 
 type NameFn = dyn Fn(&Parts) -> Option<LockName> + Send + Sync;
 
-/// One source of a name.
+type ValueFn = dyn Fn(&Parts) -> Option<String> + Send + Sync;
+
+/// A closure that fills the placeholder of this name.
+#[derive(Clone)]
+pub(super) struct Value(pub(super) String, pub(super) Arc<ValueFn>);
+
+/// What a name can be made from.
+pub(super) struct Sources<'a> {
+    pub(super) parts: &'a mut Parts,
+    /// Empty unless a naming [needs](Naming::needs_body) it.
+    pub(super) body: &'a [u8],
+    pub(super) values: &'a [Value],
+    pub(super) max_len: usize,
+}
+
+/// One way to make a name.
 #[derive(Clone)]
 pub(super) enum Naming {
     Template(Vec<Piece>),
@@ -35,11 +51,22 @@ impl Naming {
         }
     }
 
-    pub(super) fn name(&self, parts: &mut Parts, max_len: usize) -> Result<LockName, Rejection> {
+    pub(super) fn needs_body(&self) -> bool {
+        let is_json = |piece: &Piece| matches!(piece, Piece::Json(_));
+        matches!(self, Self::Template(pieces) if pieces.iter().any(is_json))
+    }
+
+    pub(super) fn name(&self, sources: &mut Sources<'_>) -> Result<LockName, Rejection> {
         match self {
-            Self::Template(pieces) => fill(pieces, parts, max_len),
-            Self::PerRoute => per_route(parts, max_len),
-            Self::Closure(name) => name(parts).ok_or_else(|| {
+            Self::Template(pieces) => {
+                let mut name = String::with_capacity(64);
+                for piece in pieces {
+                    sources.push(piece, &mut name)?;
+                }
+                Ok(name.into())
+            }
+            Self::PerRoute => per_route(sources.parts, sources.max_len),
+            Self::Closure(name) => name(sources.parts).ok_or_else(|| {
                 Rejection::BadName("the request lacks what names its lock".to_owned())
             }),
         }
@@ -56,51 +83,90 @@ impl fmt::Debug for Naming {
     }
 }
 
-fn fill(pieces: &[Piece], parts: &mut Parts, max_len: usize) -> Result<LockName, Rejection> {
-    let mut name = String::with_capacity(64);
-    for piece in pieces {
+impl fmt::Debug for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Sources<'_> {
+    fn push(&mut self, piece: &Piece, name: &mut String) -> Result<(), Rejection> {
+        let max_len = self.max_len;
         match piece {
-            Piece::Text(text) => name.push_str(text),
-            Piece::Param(param) => {
-                let params = path_params(parts)?;
-                let mut values = params
-                    .iter()
-                    .filter(|(key, _)| key == param)
-                    .map(|(_, value)| Some(value))
-                    .peekable();
-                if values.peek().is_none() {
-                    let known: Vec<_> = params.iter().map(|(key, _)| key).collect();
-                    return Err(misplaced(
-                        parts,
-                        format!(
-                            "the lock's template uses {{{param}}}, but the route has only {known:?} here: \
-                         correct the name, use Locked<Query<_>> for a query parameter, or put the layer on the route with route_layer"
-                        ),
-                    ));
-                }
-                push_one(
-                    &mut name,
-                    values,
-                    max_len,
-                    format_args!("the path parameter `{param}`"),
-                )?;
+            Piece::Text(text) => {
+                name.push_str(text);
+                Ok(())
             }
+            Piece::Param(param) => match self.values.iter().rfind(|value| value.0 == *param) {
+                Some(Value(_, find)) => {
+                    let value = find(self.parts).map(Ok);
+                    push_one(
+                        name,
+                        value,
+                        max_len,
+                        format_args!("the request's `{param}`"),
+                    )
+                }
+                None => self.push_path_param(param, name),
+            },
             Piece::Header(header) => {
-                let values = parts
-                    .headers
-                    .get_all(header)
-                    .iter()
-                    .map(|value| str::from_utf8(value.as_bytes()).ok());
+                let values = self.parts.headers.get_all(header).iter();
+                let values =
+                    values.map(|value| str::from_utf8(value.as_bytes()).or(Err("is not UTF-8")));
+                push_one(name, values, max_len, format_args!("the header `{header}`"))
+            }
+            Piece::Query(param) => {
+                let query = self.parts.uri.query().unwrap_or_default();
+                let values = form_urlencoded::parse(query.as_bytes())
+                    .filter(|(key, _)| key == param)
+                    .map(|(_, value)| Ok(value));
                 push_one(
-                    &mut name,
+                    name,
                     values,
                     max_len,
-                    format_args!("the header `{header}`"),
-                )?;
+                    format_args!("the query parameter `{param}`"),
+                )
+            }
+            Piece::Json(path) => {
+                let values = json::find(self.body, path.split('.')).map_err(|error| {
+                    Rejection::BadName(format!("the body is not JSON: {error}"))
+                })?;
+                let values = values
+                    .into_iter()
+                    .map(|value| json::scalar(value).ok_or("is neither a string nor an integer"));
+                push_one(
+                    name,
+                    values,
+                    max_len,
+                    format_args!("the body's field `{path}`"),
+                )
             }
         }
     }
-    Ok(name.into())
+
+    fn push_path_param(&mut self, param: &str, name: &mut String) -> Result<(), Rejection> {
+        let params = path_params(self.parts)?;
+        let mut values = params
+            .iter()
+            .filter(|(key, _)| *key == param)
+            .map(|(_, value)| Ok(value))
+            .peekable();
+        if values.peek().is_none() {
+            let known: Vec<_> = params.iter().map(|(key, _)| key).collect();
+            let fix = format!(
+                "the lock's template uses {{{param}}}, but the route has only {known:?} here: correct \
+                 the name, write {{query.{param}}} or {{json.{param}}}, give it with .value({param:?}, ..), \
+                 or put the layer on the route with route_layer"
+            );
+            return Err(misplaced(self.parts, fix));
+        }
+        push_one(
+            name,
+            values,
+            self.max_len,
+            format_args!("the path parameter `{param}`"),
+        )
+    }
 }
 
 /// `route:`, the matched route with its parameters left out, and then their values.
@@ -126,7 +192,7 @@ fn per_route(parts: &mut Parts, max_len: usize) -> Result<LockName, Rejection> {
         name.push(':');
         push_one(
             &mut name,
-            [Some(value)],
+            [Ok(value)],
             max_len,
             format_args!("the path parameter `{param}`"),
         )?;
@@ -134,17 +200,17 @@ fn per_route(parts: &mut Parts, max_len: usize) -> Result<LockName, Rejection> {
     Ok(name.into())
 }
 
-/// Appends the value that all of `values` spell. `None` stands for one that is not text.
-fn push_one<'a>(
+/// Appends the value that all of `values` spell. An error says what is wrong with one.
+fn push_one(
     name: &mut String,
-    values: impl IntoIterator<Item = Option<&'a str>>,
+    values: impl IntoIterator<Item = Result<impl AsRef<str>, &'static str>>,
     max_len: usize,
     source: fmt::Arguments<'_>,
 ) -> Result<(), Rejection> {
     let bad = |problem: &str| Rejection::BadName(format!("{source} {problem}"));
     let (start, mut end) = (name.len(), None);
     for value in values {
-        push_part(name, value.ok_or_else(|| bad("is not UTF-8"))?).map_err(|_| bad("is empty"))?;
+        push_part(name, value.map_err(bad)?.as_ref()).map_err(|_| bad("is empty"))?;
         let end = *end.get_or_insert(name.len());
         if name.len() > end && name[start..end] != name[end..] {
             return Err(bad("is repeated with different values"));
@@ -158,10 +224,6 @@ fn push_one<'a>(
         ))),
         Some(_) => Ok(()),
     }
-}
-
-fn raw_params(parts: &mut Parts) -> Option<Result<RawPathParams, RawPathParamsRejection>> {
-    RawPathParams::from_request_parts(parts, &()).now_or_never()
 }
 
 fn path_params(parts: &mut Parts) -> Result<RawPathParams, Rejection> {
@@ -184,13 +246,4 @@ fn misplaced(parts: &mut Parts, fix: String) -> Rejection {
     } else {
         Rejection::wiring(&parts.extensions, fix)
     }
-}
-
-/// Whether axum is sending the request to a fallback. `Router::layer` runs for those too.
-pub(super) fn is_unrouted(parts: &mut Parts) -> bool {
-    // Under `nest_service` the route is in a private extension, which only its name gives away.
-    // It decides no more than whether a refusal is 404 or 500.
-    parts.extensions.get::<MatchedPath>().is_none()
-        && matches!(raw_params(parts), Some(Ok(_)))
-        && !format!("{:?}", parts.extensions).contains("MatchedNestedPath")
 }

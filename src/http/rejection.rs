@@ -8,12 +8,15 @@ use axum::response::{IntoResponse, Response};
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{Extensions, HeaderValue, StatusCode};
 
+use super::grpc::{self, Code};
 use crate::error::Error;
+
+pub(super) const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
 
 /// Why a layer or an extractor answered instead of the handler.
 ///
-/// As a response it is RFC 9457 problem details, with [`code`](Self::code) as an extra member. It
-/// never shows Redis's errors, addresses or holders. To answer otherwise, use
+/// As a response it is RFC 9457 problem details, with [`code`](Self::code) as an extra member, or a
+/// gRPC status for a gRPC call. It never shows Redis's errors, addresses or holders. To answer otherwise, use
 /// [`LockLayer::on_rejection`](crate::LockLayer::on_rejection).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -26,10 +29,12 @@ pub enum Rejection {
     Wiring(String),
     /// No route matched the request.
     NoRoute,
-    /// The client stopped sending the request's body.
+    /// The client stopped sending the request's body, or sent it too slowly.
     BodyStalled,
     /// The request's body is over the limit.
     BodyTooLarge,
+    /// The bodies of other requests have used up the [budget](crate::Builder::body_budget).
+    Overloaded,
     /// The request's body could not be read.
     BodyBroken,
     /// The idempotency key or the delivery's id is absent or malformed.
@@ -81,6 +86,7 @@ impl Rejection {
             Self::NoRoute => (StatusCode::NOT_FOUND, "no_route"),
             Self::BodyStalled => (StatusCode::REQUEST_TIMEOUT, "body_stalled"),
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
+            Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::BodyBroken => (StatusCode::BAD_REQUEST, "body_broken"),
             Self::BadKey(_) => (StatusCode::BAD_REQUEST, "bad_key"),
             Self::NoCaller => (StatusCode::BAD_REQUEST, "no_caller"),
@@ -92,7 +98,20 @@ impl Rejection {
         }
     }
 
-    /// Logs the mistake, since the client who sees the 500 cannot mend it.
+    /// The body of its response.
+    pub(super) fn problem(&self) -> String {
+        let (status, code) = self.classify();
+        let problem = serde_json::json!({
+            "type": "about:blank",
+            "title": status.canonical_reason(),
+            "status": status.as_u16(),
+            "detail": self.to_string(),
+            "code": code,
+        });
+        problem.to_string()
+    }
+
+    /// Logs the mistake, since the client who sees the 500 cannot fix it.
     pub(super) fn wiring(request: &Extensions, fix: impl Into<String>) -> Self {
         let fix = fix.into();
         tracing::error!(
@@ -125,6 +144,7 @@ impl fmt::Display for Rejection {
             Self::NoRoute => f.write_str("no route matches the request"),
             Self::BodyStalled => f.write_str("the request body stalled"),
             Self::BodyTooLarge => f.write_str("the request body is over the limit"),
+            Self::Overloaded => f.write_str("the server has no room for the request body at the moment"),
             Self::BodyBroken => f.write_str("the request body could not be read"),
             Self::NoCaller => f.write_str("the caller is not identified"),
             Self::KeyReused => f.write_str("this Idempotency-Key was used with another payload"),
@@ -150,26 +170,14 @@ impl std::error::Error for Rejection {
     }
 }
 
-/// Marks a response as the crate's own. It has the rejection until a hook has replaced the body.
+/// Marks a response as the crate's own. It has the rejection until a [`Style`] has replaced the body.
 #[derive(Clone)]
 pub(super) struct Refusal(Option<Rejection>);
 
 impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
-        let (status, code) = self.classify();
-        let problem = serde_json::json!({
-            "type": "about:blank",
-            "title": status.canonical_reason(),
-            "status": status.as_u16(),
-            "detail": self.to_string(),
-            "code": code,
-        });
-        let mut response = (
-            status,
-            [(CONTENT_TYPE, "application/problem+json")],
-            problem.to_string(),
-        )
-            .into_response();
+        let status = self.status();
+        let mut response = (status, [(CONTENT_TYPE, PROBLEM_JSON)], self.problem()).into_response();
         if matches!(status.as_u16(), 409 | 429 | 503) {
             response
                 .headers_mut()
@@ -196,16 +204,35 @@ impl Hook {
     ) -> Self {
         Self(Arc::new(move |rejection| hook(rejection).into_response()))
     }
+}
 
+/// How a request's rejections are answered.
+#[derive(Clone)]
+pub(super) struct Style {
+    /// That of the innermost layer which has one.
+    pub(super) hook: Option<Hook>,
+    pub(super) is_grpc: bool,
+}
+
+impl Style {
+    /// Leaves any response but a rejection's as it is.
     pub(super) fn apply(&self, mut response: Response) -> Response {
-        if let Some(rejection) = response
-            .extensions_mut()
-            .get_mut::<Refusal>()
-            .and_then(|refusal| refusal.0.take())
-        {
-            response = self.0(rejection);
-            response.extensions_mut().insert(Refusal(None));
+        if self.hook.is_none() && !self.is_grpc {
+            return response;
         }
+        let refusal = response.extensions_mut().get_mut::<Refusal>();
+        let Some(rejection) = refusal.and_then(|refusal| refusal.0.take()) else {
+            return response;
+        };
+        if let Some(hook) = &self.hook {
+            response = hook.0(rejection.clone());
+        }
+        // A hook that was written for the application's HTTP routes is of no use to a gRPC client.
+        if self.is_grpc && !grpc::is_grpc(response.headers()) {
+            let code = Code::of(rejection.status());
+            response = grpc::response(grpc::trailers(code, &rejection.to_string()));
+        }
+        response.extensions_mut().insert(Refusal(None));
         response
     }
 }

@@ -16,7 +16,8 @@ use smallvec::SmallVec;
 use tower::{Service, ServiceExt};
 
 use super::context::Context;
-use super::naming::{Naming, is_unrouted};
+use super::naming::{Naming, Sources, Value};
+use super::params::is_unrouted;
 use super::rejection::Hook;
 use super::{Rejection, ResponseFuture};
 use crate::api::Locks;
@@ -40,6 +41,7 @@ pub struct LockService<S> {
 pub(super) struct Config {
     pub(super) locks: Locks,
     pub(super) namings: Vec<Naming>,
+    pub(super) values: Vec<Value>,
     pub(super) label: Label,
     /// `None` reads for safe methods, and writes for the rest.
     pub(super) kind: Option<Kind>,
@@ -102,46 +104,66 @@ where
         } else {
             Vec::new()
         };
-        let (context, request) = Context::enter(&config.locks, config.terms, passes, request);
         let hook = config.hook.clone();
+        let (context, request) = Context::enter(&config.locks, config.terms, hook, passes, request);
         if config.namings.is_empty() {
             let call = self.inner.call(request);
-            return ResponseFuture::new(context, hook, || {
+            return ResponseFuture::new(context, || {
                 call.map_ok(|response| response.map(Body::new))
             });
         }
 
-        let (mut parts, body) = request.into_parts();
-        let wanted = config.lock_request(&mut parts);
-        let (inner, request) = (self.inner.clone(), Request::from_parts(parts, body));
-        ResponseFuture::new(context.clone(), hook, || async move {
-            let locked = match &wanted {
-                Ok(Some(wanted)) => context.lock(wanted, |_| ()).await,
-                Ok(None) => Ok(()),
-                Err(rejection) => Err(rejection.clone()),
-            };
-            match locked {
-                Ok(()) => Ok(inner.oneshot(request).await?.map(Body::new)),
-                Err(rejection) => Ok(rejection.into_response()),
+        let (inner, config) = (self.inner.clone(), self.config.clone());
+        let (mut parts, mut body) = request.into_parts();
+        ResponseFuture::new(context.clone(), || async move {
+            if let Err(rejection) = config.admit(&context, &mut parts, &mut body).await {
+                return Ok(rejection.into_response());
             }
+            let response = inner.oneshot(Request::from_parts(parts, body)).await?;
+            Ok(response.map(Body::new))
         })
     }
 }
 
 impl Config {
-    /// `None` if the layer does not lock for this method.
-    fn lock_request(&self, parts: &mut Parts) -> Result<Option<LockRequest>, Rejection> {
+    /// Takes the request's locks, if the layer locks for its method.
+    async fn admit(
+        &self,
+        context: &Context,
+        parts: &mut Parts,
+        body: &mut Body,
+    ) -> Result<(), Rejection> {
         if self
             .methods
             .as_ref()
             .is_some_and(|methods| !methods.contains(&parts.method))
         {
-            return Ok(None);
+            return Ok(());
         }
+        context.scope.set_held_up(true);
+        let mut whole = Bytes::new();
+        if self.namings.iter().any(Naming::needs_body) {
+            whole =
+                Box::pin(context.read_whole(&parts.extensions, std::mem::take(body), None)).await?;
+            *body = whole.clone().into();
+        }
+        let wanted = self.lock_request(parts, &whole)?;
+        drop(whole);
+        context.read_ahead(&parts.extensions).await?;
+        context.lock(&wanted, |_| ()).await
+    }
+
+    fn lock_request(&self, parts: &mut Parts, body: &[u8]) -> Result<LockRequest, Rejection> {
+        let mut sources = Sources {
+            parts,
+            body,
+            values: &self.values,
+            max_len: self.locks.max_name_len(),
+        };
         let names: Result<SmallVec<[_; 2]>, _> = self
             .namings
             .iter()
-            .map(|naming| naming.name(parts, self.locks.max_name_len()))
+            .map(|naming| naming.name(&mut sources))
             .collect();
         let names = names.map_err(|rejection| {
             if is_unrouted(parts) {
@@ -159,7 +181,7 @@ impl Config {
             }
         };
         (wanted.kind, wanted.fixed_lease) = (self.kind.unwrap_or_else(by_method), self.lease);
-        Ok(Some(wanted))
+        Ok(wanted)
     }
 }
 

@@ -7,6 +7,9 @@ pub(super) enum Piece {
     Text(String),
     Param(String),
     Header(HeaderName),
+    Query(String),
+    /// Object keys and array indexes, apart by dots.
+    Json(String),
 }
 
 /// Splits a template into text and placeholders. `{{` and `}}` are literal braces.
@@ -44,24 +47,35 @@ pub(super) fn parse(template: &str) -> Result<Vec<Piece>, String> {
 }
 
 fn placeholder(inside: &str) -> Result<Piece, String> {
-    match inside.split_once('.') {
-        Some((source, name)) if source.trim().eq_ignore_ascii_case("header") => name
-            .trim()
+    let unknown = || {
+        format!(
+            "`{{{inside}}}` is not `{{parameter}}`, `{{header.name}}`, `{{query.name}}` or `{{json.field}}`"
+        )
+    };
+    let is_word = |text: &str| {
+        !text.is_empty()
+            && !text.contains(|letter: char| letter.is_whitespace() || "{*".contains(letter))
+    };
+    let Some((source, name)) = inside.split_once('.') else {
+        // A wildcard may be spelled as it is in the route.
+        let name = inside.strip_prefix('*').unwrap_or(inside);
+        if !is_word(name) || name.contains([':', '/']) {
+            return Err(unknown());
+        }
+        return Ok(Piece::Param(name.to_owned()));
+    };
+    let name = name.trim();
+    match source.trim().to_ascii_lowercase().as_str() {
+        "header" | "metadata" => name
             .parse()
             .map(Piece::Header)
             .map_err(|_| format!("{name:?} is not a header name")),
-        _ => {
-            // A wildcard may be spelled as it is in the route.
-            let name = inside.strip_prefix('*').unwrap_or(inside);
-            if name.is_empty()
-                || name.contains(|letter: char| letter.is_whitespace() || "{.:/*".contains(letter))
-            {
-                return Err(format!(
-                    "`{{{inside}}}` is neither `{{parameter}}` nor `{{header.name}}`"
-                ));
-            }
-            Ok(Piece::Param(name.to_owned()))
-        }
+        "query" if is_word(name) => Ok(Piece::Query(name.to_owned())),
+        "json" if name.contains('[') => Err(format!(
+            "`{{{inside}}}` has a `[`; write an index after a dot, as in `{{json.items.0.id}}`"
+        )),
+        "json" if name.split('.').all(is_word) => Ok(Piece::Json(name.to_owned())),
+        _ => Err(unknown()),
     }
 }
 
@@ -73,6 +87,8 @@ pub(crate) fn check(template: &str) {
         Piece::Text(text) => text.replace('{', "{{").replace('}', "}}"),
         Piece::Param(name) => format!("{{{name}}}"),
         Piece::Header(name) => format!("{{header.{name}}}"),
+        Piece::Query(name) => format!("{{query.{name}}}"),
+        Piece::Json(path) => format!("{{json.{path}}}"),
     };
     assert_eq!(
         parse(&pieces.iter().map(write).collect::<String>()),
@@ -110,7 +126,9 @@ mod tests {
             "a:id}",
             "a:{}",
             "{:id}",
-            "{query.id}",
+            "{cookie.id}",
+            "{json.a..b}",
+            "{json.a[0]}",
             "{header.}",
             "{header.a b}",
             "{a{b}",

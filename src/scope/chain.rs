@@ -65,6 +65,8 @@ pub(super) struct RequestState {
     /// How many layers and extractors are waiting for locks, before the handler has started.
     pub(super) acquiring: AtomicU32,
     is_persistent: AtomicBool,
+    /// The last layer or extractor that it came to has not let it through.
+    is_held_up: AtomicBool,
     /// While above zero, a lost lock does not stop the request.
     tolerance: AtomicU32,
 }
@@ -273,6 +275,16 @@ impl Scope {
 
     pub(super) fn is_persistent(&self) -> bool {
         self.request_state().is_persistent.load(Relaxed)
+    }
+
+    /// A layer or an extractor sets this when the request comes to it, and clears it when it lets
+    /// the request through. So if it is set when there is an answer, the handler did not give it.
+    pub(crate) fn set_held_up(&self, is_held_up: bool) {
+        self.request_state().is_held_up.store(is_held_up, Relaxed);
+    }
+
+    pub(crate) fn is_held_up(&self) -> bool {
+        self.request_state().is_held_up.load(Relaxed)
     }
 
     /// Whether the request must go on now that its client has gone.

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::holds::HeldLock;
 use super::owner::Owner;
 use super::pass::Pass;
-use crate::engine::{HoldMeter, Release};
+use crate::engine::{HoldMeter, Purpose, Release};
 use crate::error::Error;
 use crate::name::LockName;
 
@@ -48,15 +48,41 @@ impl Guard {
         self.locks.append(&mut other.locks);
     }
 
+    /// Makes the greatest of a set's tokens good for all of its names: it is above those of their
+    /// earlier holders already, and their later holders' must be above it.
+    pub(super) async fn unify_tokens(&mut self) -> Result<(), Error> {
+        let Some(top) = self.locks.iter().max_by_key(|held| held.fence) else {
+            return Ok(());
+        };
+        let (source, fence) = (top.lease.name.clone(), top.fence);
+        let engine = self.owner.engine();
+        let lower = self.locks.iter().filter(|held| held.fence < fence);
+        try_join_all(
+            lower.map(|held| engine.keep_tokens_above(&held.lease.name, (&source, fence))),
+        )
+        .await?;
+        for held in self.locks.iter_mut().filter(|held| held.fence < fence) {
+            // A name that was re-entered keeps the token that the code around this has seen.
+            if held.lease.purpose == Purpose::Lock && self.owner.guards_on(held) == 1 {
+                held.lease.raise_fence(fence);
+                held.fence = fence;
+            } else {
+                held.lease.end_streak();
+            }
+        }
+        Ok(())
+    }
+
     /// The fencing token: greater than that of every earlier holder of this name. Send it with each
     /// write, and have the storage refuse a token below the last that it saw.
     ///
-    /// For a set, this is the token of the name that was given first.
+    /// A set has one token, which is good for each of its names.
     pub fn fence(&self) -> i64 {
-        self.locks.first().map_or(0, |held| held.fence)
+        self.locks.iter().map(|held| held.fence).max().unwrap_or(0)
     }
 
-    /// The fencing token for one of the guard's names. Tokens of different names do not compare.
+    /// The fencing token for one of the guard's names. It differs from [`fence`](Self::fence) only
+    /// for a name that the set re-entered, and is then the token of the guard that was re-entered.
     pub fn fence_of(&self, name: impl Into<LockName>) -> Option<i64> {
         let name = name.into();
         self.locks

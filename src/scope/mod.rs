@@ -20,7 +20,7 @@ mod take;
 
 pub(crate) use self::chain::{Guards, LayerTerms, Scope};
 pub use self::guard::Guard;
-pub(crate) use self::once::{Claim, Claimed};
+pub(crate) use self::once::{Claim, Claimed, Progress, forget, look_up};
 pub use self::owner::Owner;
 pub use self::pass::Pass;
 pub(crate) use self::supervise::{run, supervise};

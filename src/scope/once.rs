@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::chain::Scope;
 use super::guard::Guard;
 use crate::backoff::Backoff;
-use crate::engine::{AcquireError, Label, LockRequest, Purpose, within};
+use crate::engine::{AcquireError, Engine, Label, LockRequest, Purpose, within};
 use crate::error::Error;
 use crate::kind::Kind;
 use crate::name::{LockName, RESERVED};
@@ -18,6 +18,8 @@ use crate::store::{Failure, LeaseSpec, Pending, Recording};
 const MAX_RECORD_PAUSE: Duration = Duration::from_millis(500);
 /// A record that a healthy store has failed to take this often is too large for it.
 const MAX_REFUSALS: u8 = 5;
+/// A record of unknown size is fetched as a large one, so that it delays no lock.
+const ASSUMED_RECORD_SIZE: usize = 64 * 1024;
 
 pub(crate) enum Claimed {
     First(Claim),
@@ -30,6 +32,33 @@ pub(crate) struct Claim {
     longest_hold: Duration,
 }
 
+/// What is stored under an id.
+pub(crate) enum Progress {
+    Nothing,
+    Claimed,
+    Recorded(Bytes),
+}
+
+fn record_name(id: &str) -> LockName {
+    format!("{RESERVED}once:{id}").into()
+}
+
+pub(crate) async fn look_up(engine: &Engine, id: &str) -> Result<Progress, Error> {
+    let name = record_name(id);
+    match engine.store.inspect(name.clone()).await {
+        Ok(Some(_)) => return Ok(Progress::Claimed),
+        Ok(None) | Err(Failure::NotALock) => {}
+        Err(failure) => return Err(failure.into()),
+    }
+    let record = engine.store.fetch(name, ASSUMED_RECORD_SIZE).await?;
+    Ok(record.map_or(Progress::Nothing, Progress::Recorded))
+}
+
+/// Deletes a record, and returns whether there was one.
+pub(crate) async fn forget(engine: &Engine, id: &str) -> Result<bool, Error> {
+    Ok(engine.store.forget(record_name(id)).await?)
+}
+
 impl Scope {
     /// Looks the record up and claims it if there is none, in one step.
     pub(crate) async fn claim(
@@ -38,9 +67,8 @@ impl Scope {
         wait: Duration,
         label: Label,
     ) -> Result<Claimed, Error> {
-        let name = LockName::from(format!("{RESERVED}once:{id}"));
         let settings = &self.owner.engine().settings;
-        let mut request = LockRequest::new(settings, [name], label);
+        let mut request = LockRequest::new(settings, [record_name(id)], label);
         (request.purpose, request.wait) = (Purpose::Claim, Some(wait));
         match self.take_for_layer(&request).await {
             Ok(guard) => Ok(Claimed::First(Claim {
@@ -92,6 +120,13 @@ struct Attempts {
 }
 
 impl Done {
+    /// Takes back that the work is done, before anything has been stored.
+    pub(crate) async fn retract(mut self) {
+        if let Some(attempts) = self.0.take() {
+            attempts.claim.release().await;
+        }
+    }
+
     /// Returns after the first attempt, or when that has taken as long as the store's time-out.
     pub(crate) async fn store(mut self, record: Option<Bytes>) {
         let Some(attempts) = &mut self.0 else { return };

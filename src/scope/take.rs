@@ -236,6 +236,7 @@ impl<'a> Taking<'a> {
             let watcher = if self.asker.names_owner { taking } else { self };
             guard.absorb(watcher.take_unless_deadlocked(name, taking).await?);
         }
+        guard.unify_tokens().await?;
         if guard.is_lost() {
             Err(Error::Lost.into())
         } else {

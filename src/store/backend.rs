@@ -55,6 +55,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
         0
     }
 
+    /// Whether a grant's number is above those of the earlier grants of this other name too.
+    fn shares_counter(&self, _name: &LockName, _other: &LockName) -> bool {
+        true
+    }
+
     /// Whether a release is still on its way.
     fn owes_releases(&self) -> bool {
         false

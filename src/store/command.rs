@@ -102,8 +102,10 @@ pub(crate) enum Op {
     /// Adds the holder to a lock that this host holds, and answers as `Renew` does.
     Join(Box<Holder>),
     /// Replaces a claim with its record. A store that is full answers `NoRoom`, unless the record
-    /// takes no more room than the claim.
+    /// is tiny.
     Record(Bytes),
+    /// Deletes a record, and answers `Done` or `NotHeld`. It leaves a claim alone.
+    Forget,
     /// Answers `Granted` with a number that is above `floor` and every earlier grant's.
     Fence { floor: u64 },
     /// Answers `Held` or `NotHeld`.

@@ -19,11 +19,14 @@ use crate::platform::Mutex;
 /// New claims are refused while the records take more than this.
 const MAX_RECORD_BYTES: usize = 1 << 30;
 const PAGE_SIZE: usize = 200;
+const DOWN: &str = "the in-memory store has been set to be down";
 
 pub(crate) struct MemoryStore(Mutex<Tables>);
 
 struct Tables {
     model: Model,
+    /// Set while a test has taken the store down.
+    down_since: Option<Instant>,
     listeners: HashMap<LockName, Arc<dyn Listener>>,
 }
 
@@ -34,13 +37,27 @@ impl MemoryStore {
         let model = Model::new(since_epoch.as_micros() as u64);
         Self(Mutex::new(Tables {
             model,
+            down_since: None,
             listeners: HashMap::default(),
         }))
+    }
+
+    pub(crate) fn set_down(&self, is_down: bool) {
+        let since = &mut self.0.lock().down_since;
+        *since = is_down.then(|| since.unwrap_or_else(Instant::now));
     }
 
     fn run(&self, command: &Command) -> Outcome {
         let now = Instant::now();
         let mut tables = self.0.lock();
+        // Redis would get these when it is back, and until then nobody can tell the difference.
+        let is_retried = matches!(command.op, Op::Release(_) | Op::Downgrade);
+        if tables.down_since.is_some() {
+            if is_retried {
+                tables.model.run(command, now);
+            }
+            return Err(Failure::NotSent(Cause::new(DOWN)));
+        }
         if matches!(command.op, Op::Claim) && tables.model.record_bytes() > MAX_RECORD_BYTES {
             return match tables
                 .model
@@ -80,6 +97,9 @@ impl Backend for MemoryStore {
 
     /// The cursor is the last name of the page before.
     fn list<'a>(&'a self, cursor: &'a str) -> BoxFuture<'a, Result<Page, Error>> {
+        if let Err(cause) = self.health() {
+            return Box::pin(std::future::ready(Err(Error::Unavailable(cause))));
+        }
         let (tables, now) = (self.0.lock(), Instant::now());
         let is_listed =
             |name: &&LockName| name.as_str() > cursor && !name.as_str().starts_with(RESERVED);
@@ -98,6 +118,13 @@ impl Backend for MemoryStore {
     }
 
     fn health(&self) -> Result<(), Cause> {
-        Ok(())
+        match self.0.lock().down_since {
+            Some(_) => Err(Cause::new(DOWN)),
+            None => Ok(()),
+        }
+    }
+
+    fn outage(&self, _name: &LockName) -> Option<(Instant, Cause)> {
+        Some((self.0.lock().down_since?, Cause::new(DOWN)))
     }
 }

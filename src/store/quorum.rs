@@ -121,6 +121,9 @@ impl Quorum {
     }
 
     async fn decide(&self, command: &Command, ballots: Ballots) -> Outcome {
+        if matches!(command.op, Op::Forget) {
+            return forget_everywhere(ballots).await;
+        }
         let tally = self.count(ballots, &command.op).await;
         let acquiring = matches!(command.op, Op::Acquire(_) | Op::Claim);
         let outcome = match tally.agreed {
@@ -185,6 +188,18 @@ impl Quorum {
         });
         page
     }
+}
+
+/// One member's record is enough for a replay, so every member must have answered.
+async fn forget_everywhere(mut ballots: Ballots) -> Outcome {
+    let mut answer = Answer::NotHeld;
+    while let Some(ballot) = ballots.next().await {
+        let (_, outcome) = ballot.map_err(|_| Failure::Stopped)?;
+        if matches!(outcome?, Answer::Done) {
+            answer = Answer::Done;
+        }
+    }
+    Ok(answer)
 }
 
 fn no_majority(last: Option<Failure>) -> Failure {
@@ -268,6 +283,12 @@ impl Backend for Quorum {
         outages
             .into_iter()
             .nth(self.members.len() - self.majority())
+    }
+
+    fn shares_counter(&self, name: &LockName, other: &LockName) -> bool {
+        self.members
+            .iter()
+            .all(|member| member.shares_counter(name, other))
     }
 
     fn owes_releases(&self) -> bool {

@@ -93,6 +93,14 @@ fn renewal(answer: Answer) -> Option<Renewal> {
     }
 }
 
+fn was_there(answer: Answer) -> Option<bool> {
+    match answer {
+        Answer::Done => Some(true),
+        Answer::NotHeld => Some(false),
+        _ => None,
+    }
+}
+
 impl LeaseSpec {
     fn command(self, op: Op) -> Command {
         Command {
@@ -208,10 +216,18 @@ impl Store {
 
     /// Returns whether the lock was held.
     pub(crate) fn force_release(&self, name: LockName) -> Pending<bool> {
-        self.call(Command::on(name, Op::Break), |answer| match answer {
-            Answer::Done => Some(true),
-            Answer::NotHeld => Some(false),
-            _ => None,
+        self.call(Command::on(name, Op::Break), was_there)
+    }
+
+    /// Deletes a record, and returns whether there was one.
+    pub(crate) fn forget(&self, name: LockName) -> Pending<bool> {
+        self.call(Command::on(name, Op::Forget), was_there)
+    }
+
+    /// Makes the number of every later grant of `name` greater than `floor`.
+    pub(crate) fn raise_counter(&self, name: LockName, floor: u64) -> Pending<()> {
+        self.call(Command::on(name, Op::Fence { floor }), |answer| {
+            matches!(answer, Answer::Granted(..)).then_some(())
         })
     }
 }

@@ -1,18 +1,20 @@
 //! Real sockets.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
 use axum::extract::WebSocketUpgrade;
 use axum::routing::any;
 use axum_lock::{Guard, LockLayer, Locks};
+use futures_util::FutureExt;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::support::{Gate, request, until_status};
+use crate::support::{App, Gate, request, until_status};
 
 async fn serve(app: Router) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -108,4 +110,42 @@ async fn a_websocket_holds_the_lock_only_if_it_takes_the_guard() {
         drop(socket);
         until_status(&locks, 0, 0).await;
     }
+}
+
+#[tokio::test]
+async fn a_waiter_with_a_large_body_leaves_when_its_client_disconnects() {
+    let (locks, gate) = (Locks::in_memory(), Gate::opened());
+    let layer = LockLayer::new(&locks, "res").wait(Duration::from_secs(600));
+    let address = serve(Router::new().route("/", gate.handler().layer(layer))).await;
+    let _held = locks.lock("res").await.unwrap();
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    let head = b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 1000000\r\n\r\n";
+    stream
+        .write_all(&[head, &[0; 1_000_000][..]].concat())
+        .await
+        .unwrap();
+    until_status(&locks, 1, 1).await;
+    drop(stream);
+    until_status(&locks, 1, 0).await;
+    assert_eq!(gate.runs(), (0, 0));
+}
+
+#[tokio::test]
+async fn a_handler_keeps_its_span_when_its_client_disconnects() {
+    let _subscriber = tracing::subscriber::set_default(tracing_subscriber::registry());
+    let (locks, gate) = (Locks::in_memory(), Gate::new());
+    let (work, (report, mut reports)) = (gate.clone(), tokio::sync::mpsc::unbounded_channel());
+    let handler = any(async move || {
+        work.pass().await;
+        report.send(tracing::Span::current().id()).unwrap();
+    });
+    let app = Router::new().route("/", handler.layer(LockLayer::new(&locks, "res")));
+    let span = tracing::info_span!("request");
+    // The span is entered for each poll, but not for the drop, as in tower-http's `Trace`.
+    let mut call = Box::pin(app.ask("POST /"));
+    assert!(span.in_scope(|| (&mut call).now_or_never()).is_none());
+    gate.until_runs((1, 0)).await;
+    drop(call);
+    gate.open();
+    assert_eq!(reports.recv().await.unwrap(), Some(span.id().unwrap()));
 }

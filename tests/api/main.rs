@@ -1,13 +1,19 @@
 //! The public API in one process, on the embedded store. Most tests run on tokio's paused clock.
 
+#[cfg(feature = "serde")]
+mod config;
 mod connections;
 mod idempotency;
 mod jobs;
 mod naming;
 mod operations;
+mod payloads;
+mod recording;
 mod reentry;
 mod streams;
 mod supervision;
 mod support;
+mod tenants;
+mod uploads;
 #[cfg(feature = "webhooks")]
 mod webhooks;

@@ -130,8 +130,11 @@ async fn a_large_body_that_stalls_fails_and_frees_the_lock() {
     let locks = Locks::in_memory();
     for app in uploads(&locks) {
         let ((sender, body), start) = (channel_body(), Instant::now());
-        sender.send(Ok(vec![0; 100_000].into())).unwrap();
-        let reply = tokio::spawn(app.send(request("POST /7", &[], body)));
+        let mut request = request("POST /7", &[], body);
+        axum::extract::DefaultBodyLimit::max(64 << 20).apply(&mut request);
+        // It is within the limit, but more than is read ahead.
+        sender.send(Ok(vec![0; 33 << 20].into())).unwrap();
+        let reply = tokio::spawn(app.send(request));
         until_status(&locks, 1, 0).await;
         assert_eq!(
             (

@@ -156,3 +156,32 @@ async fn a_record_that_cannot_be_read_is_an_error_and_not_a_second_run() {
         "{reply:?}"
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn curls_retry_of_a_multipart_upload_is_replayed_by_another_process() {
+    let server = Server::start("").await;
+    let replicas = replicas(2, &server.url(), &[]).await;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, b"\r\n--\0\xff".repeat(200_000)).unwrap();
+    let upload = |replica: usize, note: &str| {
+        let output = std::process::Command::new("curl")
+            .args(["--silent", "--noproxy", "*", "--write-out", " %{http_code}"])
+            .args(["-H", "Idempotency-Key: k", "-H", "X-Tenant: t"])
+            .args([
+                "-F",
+                note,
+                "-F",
+                &format!("file=@{}", file.path().display()),
+            ])
+            .arg(format!(
+                "http://127.0.0.1:{}/pay",
+                replicas[replica].client.port
+            ))
+            .output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    let first = upload(0, "note=hello");
+    assert!(first.ends_with(" 200"), "{first}");
+    assert_eq!(upload(1, "note=hello"), first);
+    assert!(upload(1, "note=hallo").ends_with(" 422"));
+}

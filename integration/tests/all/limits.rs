@@ -8,6 +8,8 @@ use futures_util::future::join_all;
 use integration::process::resident_bytes;
 use integration::server::Server;
 use integration::{ms, within};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::support::*;
 
@@ -112,4 +114,38 @@ async fn memory_is_flat_over_a_million_names() {
     // Four bytes for each name would show.
     assert!(late < early + 3_000_000, "{early} grew to {late}");
     until_no_keys(&server).await;
+}
+
+#[tokio::test]
+async fn ten_times_the_body_budget_is_refused_under_a_memory_cap() {
+    if !is_capped("ten_times_the_body_budget_is_refused_under_a_memory_cap") {
+        return;
+    }
+    let server = Server::start("").await;
+    let replica = replicas(1, &server.url(), &[]).await.remove(0);
+    let body = vec![b' '; 24 << 20];
+    // Each holds back its last byte, so the server keeps whatever it has let in.
+    let head = format!(
+        "POST /hooks/github HTTP/1.1\r\nhost: a\r\nx-hub-signature-256: sha256={}\r\ncontent-length: {}\r\n\r\n",
+        "0".repeat(64),
+        body.len() + 1
+    );
+    let deliver = async |_| {
+        let mut stream = TcpStream::connect(("127.0.0.1", replica.client.port))
+            .await
+            .unwrap();
+        stream.write_all(head.as_bytes()).await.unwrap();
+        stream.write_all(&body).await.is_ok().then_some(stream)
+    };
+    let kept = within(SOON, "the deliveries", join_all((0..107).map(deliver))).await;
+    assert_eq!(replica.client.post("/layer/1").await.status, 200);
+
+    let mut verified = 0;
+    for mut stream in kept.into_iter().flatten() {
+        let mut status = [0; 12];
+        _ = stream.write_all(b" ").await;
+        _ = stream.read_exact(&mut status).await;
+        verified += usize::from(status == *b"HTTP/1.1 401");
+    }
+    assert!((1..=11).contains(&verified), "{verified} were let in");
 }

@@ -1,7 +1,7 @@
 //! Redis itself misbehaving, or holding something else.
 
 use axum_lock::{Error, Kind, Locks, Release};
-use integration::deployment::add_slots;
+use integration::deployment::{Deployment, Topology, add_slots};
 use integration::proxy::Proxy;
 use integration::server::Server;
 use integration::{eventually, ms, within};
@@ -145,4 +145,20 @@ async fn a_host_that_hides_its_slots_works() {
     let proxy = Proxy::start(server.port);
     proxy.rewrite("cluster_enabled:1", "cluster_enabled:0");
     crate::behaviour::run(Locks::builder(), Some(&proxy.url())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sets_token_is_passed_on_to_a_slot_whose_counter_is_behind() {
+    let deployment = Deployment::start(Topology::Cluster).await;
+    let locks = connect(deployment.url()).await;
+    let before = locks.lock("ahead").await.unwrap().fence();
+    // As if that name's master had a clock that is an hour fast.
+    let ahead = before / 1024 + 3_600_000_000;
+    for server in deployment.masters() {
+        for counter in server.run::<Vec<String>>("KEYS *fence") {
+            server.exec(&format!("SET {counter} {ahead}"));
+        }
+    }
+    let set = locks.lock_all(["behind", "ahead"]).await.unwrap().fence();
+    assert!(set > ahead * 1024 && locks.lock("behind").await.unwrap().fence() > set);
 }

@@ -46,6 +46,26 @@ async fn replays(first: &Replica, second: &Replica, key: &str) {
         "{}",
         replay.status
     );
+    // This release stores more about a JSON request, whether or not its response is kept.
+    for (bytes, status) in [(10, 200), (2_000_000, 410)] {
+        let key = format!("{key}{bytes}");
+        let headers = [
+            ("idempotency-key", &*key),
+            ("x-tenant", "t"),
+            ("content-type", "application/json"),
+        ];
+        let line = format!("POST /pay?ms=0&bytes={bytes}");
+        let pay = |replica: &Replica| {
+            replica
+                .client
+                .send(&line, &headers, Bytes::from(r#"{"b": 1, "a": 2}"#))
+        };
+        let (original, retry) = (pay(first).await, pay(second).await);
+        assert_eq!(
+            (retry.status, retry.body == original.body),
+            (status, status == 200)
+        );
+    }
     let (original, replay) = (
         first.client.deliver(key, "").await,
         second.client.deliver(key, "").await,

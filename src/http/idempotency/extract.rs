@@ -7,17 +7,26 @@ use axum::response::{IntoResponseParts, ResponseParts};
 use http::request::Parts;
 
 use crate::http::Rejection;
+use crate::http::context::Context;
 
-/// Extracts the key and the fencing token under which a request is running. Where a request may
-/// have no key, extract `Option<Idempotency>`.
+/// Extracts the record's id, the key and the fencing token under which a request is running. Where a
+/// request may have no key, extract `Option<Idempotency>`. It is also among the request's extensions.
 #[derive(Clone, Debug)]
 pub struct Idempotency {
+    pub(super) id: String,
     pub(super) key: String,
     pub(super) fence: i64,
 }
 
 impl Idempotency {
-    /// The `Idempotency-Key`, unquoted, or the delivery's id.
+    /// The record's whole identity, as 64 hexadecimal digits: a hash of the caller or the webhook's
+    /// endpoint, the method, the path and the key. This is what to store under a unique constraint.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The `Idempotency-Key`, unquoted, or the delivery's id. Other callers and other paths may use
+    /// the same key for other work.
     pub fn key(&self) -> &str {
         &self.key
     }
@@ -33,7 +42,7 @@ impl<S: Sync> FromRequestParts<S> for Idempotency {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Rejection> {
         parts.extensions.get::<Self>().cloned().ok_or_else(|| {
-            Rejection::wiring(
+            Context::miswired(
                 &parts.extensions,
                 "this handler extracts Idempotency, but the request has no claim: add an \
                  IdempotencyLayer, or extract Option<Idempotency> if a request may have no key",

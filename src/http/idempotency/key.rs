@@ -21,7 +21,7 @@ pub(super) fn bad(problem: &str) -> Rejection {
     Rejection::BadKey(format!("the header `Idempotency-Key` {problem}"))
 }
 
-/// Reads an RFC 8941 string, or the same text bare.
+/// Reads an RFC 8941 string, whose parameters mean nothing here, or the same text bare.
 fn parse(value: &[u8]) -> Result<String, &'static str> {
     let value = value.trim_ascii();
     if !value.iter().all(|byte| matches!(byte, b' '..=b'~')) {
@@ -34,7 +34,7 @@ fn parse(value: &[u8]) -> Result<String, &'static str> {
     } else {
         loop {
             match letters.next().ok_or("has no closing quote")? {
-                '"' if letters.peek().is_none() => break,
+                '"' if letters.peek().is_none_or(|next| *next == ';') => break,
                 '"' => return Err("has text after its closing quote"),
                 '\\' => key.push(
                     letters
@@ -58,5 +58,6 @@ pub(crate) fn check(value: &[u8]) {
     let Ok(key) = parse(value) else { return };
     assert!((1..=MAX_KEY_LEN).contains(&key.len()));
     let quoted = format!("\"{}\"", key.replace('\\', "\\\\").replace('"', "\\\""));
-    assert_eq!(parse(quoted.as_bytes()), Ok(key));
+    assert_eq!(parse(quoted.as_bytes()).as_ref(), Ok(&key));
+    assert_eq!(parse((quoted + ";v=1").as_bytes()), Ok(key));
 }

@@ -6,23 +6,27 @@ use std::time::Duration;
 
 use axum::response::IntoResponse;
 use http::request::Parts;
+use http::{Method, response};
 use tower::Layer;
 
 use super::policy::Policy;
+use super::replay::{RecordState, replay};
 use super::service::{Config, IdempotencyService};
 use crate::api::Locks;
 use crate::config::clamp_duration;
 use crate::engine::Label;
+use crate::error::Error;
 use crate::http::Rejection;
 use crate::http::rejection::Hook;
-use crate::scope::LayerTerms;
+use crate::name::unquote;
+use crate::scope::{self, LayerTerms, Progress};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// Runs the handler for the first request with a key, and replays its response to the rest.
 ///
 /// The handler can run again after a crash, a panic, a lost lease or data loss in Redis. To close
-/// that gap, write [`Idempotency::key`](crate::Idempotency::key) under a unique constraint, in the
+/// that gap, write [`Idempotency::id`](crate::Idempotency::id) under a unique constraint, in the
 /// same transaction as the work.
 ///
 /// Put it outside any [`LockLayer`](crate::LockLayer), so that a replay takes no lock. Handlers
@@ -64,7 +68,7 @@ impl IdempotencyLayer {
     ///
     /// `endpoint` keeps this service's records apart from those of another that gets the same
     /// events. A duplicate waits for the first delivery, and runs itself if that one did not answer
-    /// 2xx. A delivery goes on when its sender hangs up, and waits up to the longest hold.
+    /// 2xx. A delivery goes on when its sender disconnects, and waits up to the longest hold.
     ///
     /// ```
     /// use axum::{Router, routing::post};
@@ -101,6 +105,8 @@ impl IdempotencyLayer {
             body_limit: None,
             response_limit: 1 << 20,
             hook: None,
+            fingerprint: None,
+            record_if: None,
         }))
     }
 
@@ -150,12 +156,116 @@ impl IdempotencyLayer {
         self.with(|config| config.response_limit = bytes)
     }
 
+    /// Decides which requests have the same payload: those for which `of` returns the same bytes. A
+    /// key that is used again with another payload gets 422.
+    ///
+    /// By default the query and the body must have the same values. Use this to leave out a field that
+    /// changes with each retry, or to take in a header.
+    ///
+    /// ```
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// # let layer = axum_lock::IdempotencyLayer::api(&locks, |_| Some("caller"));
+    /// let layer = layer.fingerprint(|_parts, body| {
+    ///     let payment: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+    ///     format!("{} {}", payment["account"], payment["cents"])
+    /// });
+    /// ```
+    pub fn fingerprint<F: Into<Vec<u8>>>(
+        self,
+        of: impl Fn(&Parts, &[u8]) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| {
+            config.fingerprint = Some(Arc::new(move |parts, body| of(parts, body).into()))
+        })
+    }
+
+    /// Decides which of the handler's answers are recorded, in place of the rule by status. After one
+    /// that is not, a retry runs the handler again.
+    ///
+    /// A refusal by one of this crate's layers or extractors is never recorded, and neither is a
+    /// response with [`DoNotRecord`](crate::DoNotRecord). For a gRPC answer, `rule` sees the HTTP twin of
+    /// its status, such as 503 for `UNAVAILABLE`.
+    ///
+    /// ```
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// # let layer = axum_lock::IdempotencyLayer::api(&locks, |_| Some("caller"));
+    /// // These handlers roll back before they answer with a server error.
+    /// let layer = layer.record_if(|response| !response.status.is_server_error());
+    /// ```
+    pub fn record_if(
+        self,
+        rule: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| config.record_if = Some(Arc::new(rule)))
+    }
+
     /// As [`LockLayer::on_rejection`](crate::LockLayer::on_rejection).
     pub fn on_rejection<R: IntoResponse>(
         self,
         hook: impl Fn(Rejection) -> R + Send + Sync + 'static,
     ) -> Self {
         self.with(|config| config.hook = Some(Hook::new(hook)))
+    }
+
+    /// The id of a request's record, which its handler gets from
+    /// [`Idempotency::id`](crate::Idempotency::id). For a webhook, `caller` is the endpoint's name and
+    /// `key` is the delivery's id. `path` is the whole path, as the client sent it.
+    pub fn record_id(&self, caller: impl Display, method: Method, path: &str, key: &str) -> String {
+        let path = path.split_once('?').map_or(path, |(path, _query)| path);
+        self.0
+            .policy
+            .record_id(&caller.to_string(), &method, path, key)
+    }
+
+    /// What is stored under a [record's id](Self::record_id). It changes nothing.
+    ///
+    /// ```
+    /// use axum::http::Method;
+    /// use axum_lock::{IdempotencyLayer, RecordState};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), axum_lock::Error> {
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// # let layer = IdempotencyLayer::api(&locks, |_| Some("caller"));
+    /// let id = layer.record_id("tenant-7", Method::POST, "/payments", "order-1138");
+    /// if let RecordState::Done(response) = layer.look_up(&id).await? {
+    ///     println!("it was answered with {}", response.status());
+    ///     layer.forget(&id).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If `id` is not a record's id, or Redis is unavailable.
+    pub async fn look_up(&self, id: &str) -> Result<RecordState, Error> {
+        Ok(
+            match scope::look_up(&self.0.locks.engine, &checked_id(id)?).await? {
+                Progress::Nothing => RecordState::Absent,
+                Progress::Claimed => RecordState::Running,
+                Progress::Recorded(record) => {
+                    RecordState::Done(replay(&self.0.policy, record, None).into_response())
+                }
+            },
+        )
+    }
+
+    /// Deletes a record, so that the next request with its key runs the handler again. Returns whether
+    /// there was one. A request that is still running is left alone.
+    ///
+    /// # Errors
+    ///
+    /// If `id` is not a record's id, or Redis is unavailable. On a quorum, every member must answer.
+    pub async fn forget(&self, id: &str) -> Result<bool, Error> {
+        scope::forget(&self.0.locks.engine, &checked_id(id)?).await
+    }
+}
+
+fn checked_id(id: &str) -> Result<String, Error> {
+    match hex::decode(unquote(id)) {
+        Ok(hash) if hash.len() == 32 => Ok(hex::encode(hash)),
+        _ => Err(Error::Unsupported(
+            "a record's id is 64 hexadecimal digits: make it from the key with `record_id`",
+        )),
     }
 }
 

@@ -1,17 +1,16 @@
-//! Where the two policies differ: who is asking, with what key, and what is worth recording.
+//! Where the two policies differ: who is asking, with what key and payload, and what is worth recording.
 
 use std::fmt;
 use std::sync::Arc;
 
 use axum::extract::OriginalUri;
-use axum::response::Response;
+use bytes::Bytes;
 use http::request::Parts;
-use sha2::{Digest, Sha256};
+use http::{Method, StatusCode};
 
-use super::record::Fingerprint;
-use super::{DoNotRecord, key};
+use super::fingerprint::{Fingerprint, hash};
+use super::key;
 use crate::http::Rejection;
-use crate::http::rejection::Refusal;
 
 pub(super) type CallerFn = dyn Fn(&Parts) -> Option<String> + Send + Sync;
 
@@ -59,25 +58,16 @@ impl Policy {
         parts: &Parts,
         body: &[u8],
     ) -> Result<Option<Identity>, Rejection> {
-        let identity = |policy: &str, scope: &str, key: String| {
-            let uri = original_uri(parts);
-            let digest =
-                digest([policy, scope, parts.method.as_str(), uri.path(), &key].map(str::as_bytes));
-            let hex = |half: &[u8]| {
-                half.iter()
-                    .fold(0, |bits, &byte| bits << 8 | u128::from(byte))
-            };
-            Identity {
-                key,
-                id: format!("{:032x}{:032x}", hex(&digest[..16]), hex(&digest[16..])),
-            }
+        let identity = |scope: &str, key: String| Identity {
+            id: self.record_id(scope, &parts.method, original_uri(parts).path(), &key),
+            key,
         };
         match self {
             Self::Api { caller } => {
                 let caller = caller(parts)
                     .filter(|caller| !caller.is_empty())
                     .ok_or(Rejection::NoCaller)?;
-                Ok(key::from_headers(&parts.headers)?.map(|key| identity("api", &caller, key)))
+                Ok(key::from_headers(&parts.headers)?.map(|key| identity(&caller, key)))
             }
             #[cfg(feature = "webhooks")]
             Self::Webhook { endpoint, sender } => {
@@ -87,28 +77,44 @@ impl Policy {
                 )?;
                 Ok(sender
                     .delivery_id(parts, body)?
-                    .map(|id| identity("webhook", endpoint, id)))
+                    .map(|id| identity(endpoint, id)))
             }
         }
     }
 
-    /// A webhook's retries may differ in their bytes, so all its payloads count as the same.
-    pub(super) fn fingerprint(&self, parts: &Parts, body: &[u8]) -> Fingerprint {
-        if self.is_webhook() {
-            return Fingerprint::default();
-        }
-        digest([
-            original_uri(parts).query().unwrap_or_default().as_bytes(),
-            body,
-        ])
+    /// `scope` is the caller, or a webhook's endpoint. Nothing is normalised, since merging two
+    /// records would give one caller another's answer.
+    pub(super) fn record_id(&self, scope: &str, method: &Method, path: &str, key: &str) -> String {
+        let policy = if self.is_webhook() { "webhook" } else { "api" };
+        hex::encode(hash(
+            [policy, scope, method.as_str(), path, key].map(str::as_bytes),
+        ))
     }
 
-    pub(super) fn records(&self, response: &Response) -> bool {
-        let (status, marks) = (response.status(), response.extensions());
-        let unmarked = marks.get::<Refusal>().is_none() && marks.get::<DoNotRecord>().is_none();
-        unmarked
-            && !matches!(status.as_u16(), 401 | 403 | 408 | 415 | 429)
-            && (status.is_success() || !self.is_webhook())
+    /// `custom` is what the application's closure has made of the request.
+    pub(super) fn fingerprint(
+        &self,
+        parts: &Parts,
+        body: &Bytes,
+        custom: Option<&[u8]>,
+    ) -> Fingerprint {
+        let query = original_uri(parts).query().unwrap_or_default();
+        // A webhook's retries may differ in their bytes, so all its payloads count as the same.
+        match (custom, self.is_webhook()) {
+            (None, true) => Fingerprint::default(),
+            (None, false) => Fingerprint::of(query, &parts.headers, body),
+            (Some(custom), true) => Fingerprint::custom(Default::default(), custom),
+            (Some(custom), false) => Fingerprint::custom(hash([query.as_bytes(), body]), custom),
+        }
+    }
+
+    /// Whether a handler's answer with this status is recorded, unless the application has a rule.
+    pub(super) fn records(&self, status: StatusCode) -> bool {
+        if self.is_webhook() {
+            status.is_success()
+        } else {
+            !matches!(status.as_u16(), 401 | 403 | 408 | 415 | 429)
+        }
     }
 }
 
@@ -118,19 +124,6 @@ fn original_uri(parts: &Parts) -> &http::Uri {
         .extensions
         .get::<OriginalUri>()
         .map_or(&parts.uri, |uri| &uri.0)
-}
-
-/// Nothing is normalised: merging two records would give one caller another's answer.
-fn digest<const N: usize>(fields: [&[u8]; N]) -> [u8; 32] {
-    let add = |hash: Sha256, field: &[u8]| {
-        hash.chain_update((field.len() as u64).to_be_bytes())
-            .chain_update(field)
-    };
-    fields
-        .into_iter()
-        .fold(Sha256::new(), add)
-        .finalize()
-        .into()
 }
 
 impl fmt::Debug for Policy {

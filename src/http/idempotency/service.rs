@@ -1,5 +1,6 @@
 //! The life of a request: identify it, claim or replay, run it, record it.
 
+use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{self, Poll};
@@ -7,27 +8,32 @@ use std::time::Duration;
 
 use axum::BoxError;
 use axum::body::Body;
-use axum::extract::{DefaultBodyLimit, FromRequest, Request};
+use axum::extract::{DefaultBodyLimit, Request};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::request::Parts;
-use http::{HeaderValue, StatusCode};
+use http::header::RETRY_AFTER;
+use http::{StatusCode, request, response};
 use tower::{Service, ServiceExt};
+use tracing::Instrument;
 
-use super::Idempotency;
+use super::fingerprint::Fingerprint;
 use super::policy::Policy;
-use super::record::{self, Content, Fingerprint};
+use super::record::{self, Content};
+use super::replay::{replay, unreadable};
+use super::{DoNotRecord, Idempotency};
 use crate::api::Locks;
 use crate::engine::Label;
 use crate::error::Error;
 use crate::http::context::{Context, Late};
 use crate::http::lookahead::Lookahead;
-use crate::http::naming::is_unrouted;
-use crate::http::rejection::Hook;
+use crate::http::params::is_unrouted;
+use crate::http::rejection::{Hook, Refusal};
 use crate::http::service::inner_accessors;
-use crate::http::upload::Upload;
-use crate::http::{Rejection, ResponseFuture};
+use crate::http::{Rejection, ResponseFuture, grpc};
 use crate::scope::{Claim, Claimed, LayerTerms};
+
+type FingerprintFn = dyn Fn(&request::Parts, &[u8]) -> Vec<u8> + Send + Sync;
+type RuleFn = dyn Fn(&response::Parts) -> bool + Send + Sync;
 
 /// The service that [`IdempotencyLayer`](crate::IdempotencyLayer) makes.
 #[derive(Clone, Debug)]
@@ -37,7 +43,7 @@ pub struct IdempotencyService<S> {
 }
 
 /// What its layer has set.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Config {
     pub(super) locks: Locks,
     pub(super) policy: Policy,
@@ -50,6 +56,18 @@ pub(super) struct Config {
     pub(super) body_limit: Option<usize>,
     pub(super) response_limit: usize,
     pub(super) hook: Option<Hook>,
+    pub(super) fingerprint: Option<Arc<FingerprintFn>>,
+    pub(super) record_if: Option<Arc<RuleFn>>,
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("policy", &self.policy)
+            .field("wait", &self.wait)
+            .field("keep", &self.keep)
+            .finish_non_exhaustive()
+    }
 }
 
 impl<S> IdempotencyService<S> {
@@ -76,13 +94,17 @@ where
 
     fn call(&mut self, request: http::Request<ReqBody>) -> Self::Future {
         let (inner, config) = (self.inner.clone(), self.config.clone());
-        let (context, request) = Context::enter(&config.locks, config.terms, Vec::new(), request);
-        ResponseFuture::new(context.clone(), config.hook.clone(), || async move {
+        let hook = config.hook.clone();
+        let (context, request) =
+            Context::enter(&config.locks, config.terms, hook, Vec::new(), request);
+        ResponseFuture::new(context.clone(), || async move {
+            context.scope.set_held_up(true);
             let (mut request, run) = match config.admit(&context, request).await {
                 Ok(Admitted::Run(request, run)) => (request, run),
                 Ok(Admitted::Replay(response)) => return Ok(response),
                 Err(rejection) => return Ok(rejection.into_response()),
             };
+            context.scope.set_held_up(false);
             let Some(run) = run else {
                 return Ok(inner.oneshot(request).await?.map(Body::new));
             };
@@ -100,7 +122,8 @@ where
                 return Ok(config.conclude(&context, run, response).await);
             };
             // A time-out has answered in place of the handler, which is still running or never ran.
-            context.scope.clone().detach(async move {
+            let scope = context.scope.clone();
+            let conclusion = async move {
                 if let Ok(response) = late.await {
                     tokio::select! {
                         biased;
@@ -108,7 +131,8 @@ where
                         () = context.scope.stopped() => {}
                     }
                 }
-            });
+            };
+            scope.detach(conclusion.in_current_span());
             result
         })
     }
@@ -136,11 +160,17 @@ impl Config {
             Err(_) if is_unrouted(&mut parts) => return Err(Rejection::NoRoute),
             Err(rejection) => return Err(rejection),
         }
-        let body = read(context, &parts, body).await?;
+        let body = context
+            .read_whole(&parts.extensions, body, self.body_limit)
+            .await?;
         let Some(identity) = self.policy.identify(&parts, &body)? else {
             return Ok(Admitted::Run(Request::from_parts(parts, body.into()), None));
         };
-        let fingerprint = self.policy.fingerprint(&parts, &body);
+        let custom = self
+            .fingerprint
+            .as_ref()
+            .map(|custom| custom(&parts, &body));
+        let fingerprint = self.policy.fingerprint(&parts, &body, custom.as_deref());
         if self.policy.is_webhook() {
             context.scope.persist();
         }
@@ -151,6 +181,7 @@ impl Config {
         {
             Ok(Claimed::First(claim)) => {
                 parts.extensions.insert(Idempotency {
+                    id: identity.id,
                     key: identity.key,
                     fence: claim.fence(),
                 });
@@ -160,7 +191,7 @@ impl Config {
                 ))
             }
             Ok(Claimed::Recorded(record)) => {
-                self.replay(record, &fingerprint).map(Admitted::Replay)
+                replay(&self.policy, record, Some(&fingerprint)).map(Admitted::Replay)
             }
             Err(Error::Busy) => Err(Rejection::InProgress),
             Err(Error::NotALock) => Err(unreadable()),
@@ -168,19 +199,21 @@ impl Config {
         }
     }
 
-    fn replay(&self, record: Bytes, fingerprint: &Fingerprint) -> Result<Response, Rejection> {
-        let record = record::decode(record).ok_or_else(unreadable)?;
-        let mut response = match record.content {
-            _ if record.fingerprint != *fingerprint => return Err(Rejection::KeyReused),
-            Some(content) => content.into_response(record.status),
-            // A sender wants only the status, and would retry a refusal for days.
-            None if self.policy.is_webhook() => record.status.into_response(),
-            None => return Err(Rejection::NotReplayable(record.status)),
+    /// Whether to record a response. `status` is its own, or the HTTP twin of its gRPC status.
+    fn records(&self, context: &Context, parts: &mut response::Parts, status: StatusCode) -> bool {
+        // A handler may extract a `Result` of `Locked`, and succeed without the lock.
+        let is_refusal = context.scope.is_held_up()
+            && (!status.is_success() || parts.extensions.get::<Refusal>().is_some());
+        if is_refusal || parts.extensions.get::<DoNotRecord>().is_some() {
+            return false;
+        }
+        let Some(rule) = &self.record_if else {
+            return self.policy.records(status);
         };
-        response
-            .headers_mut()
-            .insert("idempotent-replayed", HeaderValue::from_static("true"));
-        Ok(response)
+        let sent = std::mem::replace(&mut parts.status, status);
+        let records = rule(parts);
+        parts.status = sent;
+        records
     }
 
     async fn conclude(
@@ -189,16 +222,33 @@ impl Config {
         (claim, fingerprint): (Claim, Fingerprint),
         response: Response,
     ) -> Response {
-        if !self.policy.records(&response) {
+        // A lock error that the handler returned is replayed as its client first saw it.
+        let (mut parts, body) = context.style.apply(response).into_parts();
+        let status = if grpc::is_grpc(&parts.headers) {
+            grpc::http_status(&parts.headers)
+        } else {
+            Some(parts.status)
+        };
+        if status.is_some_and(|status| !self.records(context, &mut parts, status)) {
             // The client may retry at once, and must not be refused because of this claim.
             claim.release().await;
-            return response;
+            return Response::from_parts(parts, body);
         }
-        let (parts, body) = response.into_parts();
+        if parts.extensions.get::<Refusal>().is_some() {
+            parts.headers.remove(RETRY_AFTER);
+        }
         // The work is done, whatever becomes of the body or of this future.
         let done = claim.done(record::encode(&fingerprint, parts.status, None), self.keep);
         let mut body = Lookahead::new(body);
         poll_fn(|cx| body.poll_fill(cx, self.response_limit)).await;
+        if status.is_none() {
+            let trailers = body.whole().and_then(|(_, trailers)| trailers);
+            let status = trailers.and_then(grpc::http_status).unwrap_or(parts.status);
+            if !self.records(context, &mut parts, status) {
+                done.retract().await;
+                return Response::from_parts(parts, Body::new(body));
+            }
+        }
         let mut record = None;
         if let Some((data, trailers)) = body
             .whole()
@@ -216,23 +266,4 @@ impl Config {
         done.store(record).await;
         Response::from_parts(parts, Body::new(body))
     }
-}
-
-/// Reads the whole body, under the limit that the handler's extractors have.
-async fn read(context: &Context, parts: &Parts, body: Body) -> Result<Bytes, Rejection> {
-    context.read_ahead().await?;
-    let mut request = Request::new(body);
-    *request.extensions_mut() = parts.extensions.clone();
-    Bytes::from_request(request, &())
-        .await
-        .map_err(|rejection| match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => Rejection::BodyTooLarge,
-            _ if context.upload.as_ref().is_some_and(Upload::has_stalled) => Rejection::BodyStalled,
-            _ => Rejection::BodyBroken,
-        })
-}
-
-fn unreadable() -> Rejection {
-    tracing::error!("an idempotency record is damaged, or was written by a later version");
-    Rejection::UnreadableRecord
 }

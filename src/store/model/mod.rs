@@ -111,6 +111,8 @@ impl Step<'_> {
             Op::Release(mode) => self.release(*mode),
             Op::Downgrade => self.downgrade(),
             Op::Record(record) => self.record(record),
+            Op::Forget if self.model.records.remove(&command.name, now) => Answer::Done,
+            Op::Forget => Answer::NotHeld,
             Op::Fence { floor } => {
                 self.model.counter = self.model.counter.max(*floor);
                 Answer::Granted(self.next_number(), None)

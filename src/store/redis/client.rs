@@ -415,6 +415,11 @@ impl Backend for Client {
             .map_or(0, |(index, _)| index)
     }
 
+    fn shares_counter(&self, name: &LockName, other: &LockName) -> bool {
+        let keys = &self.context.keys;
+        self.with_node(name, Node::has_slots) == Ok(false) || keys.slot(name) == keys.slot(other)
+    }
+
     fn owes_releases(&self) -> bool {
         Arc::strong_count(&self.owed) > 1
     }

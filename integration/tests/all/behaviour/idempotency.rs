@@ -3,9 +3,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use axum::Router;
 use axum::body::{Body, Bytes, to_bytes};
-use axum::http::{Request, StatusCode};
+use axum::http::{Method, Request, StatusCode};
 use axum::routing::post;
-use axum_lock::{Idempotency, IdempotencyLayer, Locks};
+use axum_lock::{Idempotency, IdempotencyLayer, Locks, RecordState};
 use futures_util::future::join_all;
 use integration::{eventually, ms};
 use tower::ServiceExt;
@@ -16,7 +16,8 @@ use crate::support::{LEASE, SOON};
 super::cases![
     duplicates_run_once_and_get_its_answer,
     a_refusal_is_not_recorded,
-    a_record_expires
+    a_record_expires,
+    a_record_is_looked_up_and_forgotten
 ];
 
 /// The handler sleeps for as many milliseconds as the body says, or refuses with 429.
@@ -86,4 +87,23 @@ async fn a_record_expires(Pair { a, .. }: Pair) {
         Some(send(&app, 0).await).is_some_and(|next| next.0 == 200 && next != first)
     })
     .await;
+}
+
+async fn a_record_is_looked_up_and_forgotten(Pair { a, b }: Pair) {
+    let (runs, other) = (Arc::default(), layer(&b));
+    let (app, id) = (
+        app(layer(&a), &runs),
+        other.record_id("caller", Method::POST, "/", "k"),
+    );
+    let seen_running = eventually("it is running", async || {
+        matches!(other.look_up(&id).await.unwrap(), RecordState::Running)
+    });
+    tokio::join!(send(&app, 1000), seen_running);
+    // A quorum's slowest member may still have the claim, and get the record after it was forgotten.
+    eventually("it runs again", async || {
+        let is_done = matches!(other.look_up(&id).await.unwrap(), RecordState::Done(_));
+        is_done && other.forget(&id).await.unwrap() && send(&app, 0).await.0 == 200
+    })
+    .await;
+    assert_eq!(runs.load(SeqCst), 2);
 }

@@ -11,6 +11,7 @@ use super::Pair;
 use crate::support::{LEASE, Log, SOON, assert_busy, queue};
 
 super::cases![
+    a_sets_token_is_good_for_each_of_its_rows,
     holders_never_overlap_and_tokens_rise,
     a_counter_loses_updates_only_without_the_lock,
     an_owner_re_enters_and_keeps_its_token,
@@ -294,4 +295,20 @@ async fn shutdown_refuses_newcomers_and_waits_for_holders(Pair { a, b }: Pair) {
     shutdown.await;
     assert!(matches!(waiter.await.unwrap(), Err(Error::ShuttingDown)));
     assert!(!b.is_locked("x").await.unwrap());
+}
+
+async fn a_sets_token_is_good_for_each_of_its_rows(Pair { a, b }: Pair) {
+    let rows = std::sync::Mutex::new([0; 4]);
+    let client = async |seed: u64| {
+        let (locks, mut rng) = ([&a, &b][seed as usize % 2], fastrand::Rng::with_seed(seed));
+        for _ in 0..25 {
+            let both = [rng.usize(..4), rng.usize(..4)];
+            let guard = locks.lock_all(both.map(|row| ("row", row))).await.unwrap();
+            tokio::task::yield_now().await;
+            let mut rows = rows.lock().unwrap();
+            assert!(both.iter().all(|row| rows[*row] < guard.fence()));
+            both.iter().for_each(|row| rows[*row] = guard.fence());
+        }
+    };
+    futures_util::future::join_all((0..12).map(client)).await;
 }

@@ -109,7 +109,7 @@ impl Sender {
             Piece::Header(name) => Ok(Signed::Header(name)),
             Piece::Param(name) if name == "timestamp" => Ok(Signed::Timestamp),
             Piece::Param(name) if name == "body" => Ok(Signed::Body),
-            Piece::Param(name) => Err(format!(
+            Piece::Query(name) | Piece::Json(name) | Piece::Param(name) => Err(format!(
                 "`{{{name}}}` is not `{{timestamp}}`, `{{body}}` or a header"
             )),
         };

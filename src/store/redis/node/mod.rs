@@ -126,6 +126,11 @@ impl Node {
         self.server.connection.lock().is_some()
     }
 
+    /// Whether it keeps keys in slots, each of which has a fencing counter of its own.
+    pub(super) fn has_slots(&self) -> bool {
+        self.server.has_slots.load(SeqCst)
+    }
+
     pub(super) fn health(&self) -> Result<(), Cause> {
         self.server.standing.lock().health()
     }

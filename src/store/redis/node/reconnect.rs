@@ -56,6 +56,7 @@ impl Keeper {
         loop {
             let error = match handshake::connect(&server).await {
                 Ok((link, layout)) => {
+                    server.has_slots.store(layout != Layout::Whole, SeqCst);
                     if logged.take().is_some() {
                         tracing::info!(server = %server.endpoint, "reconnected to Redis");
                     }

@@ -46,6 +46,8 @@ pub(super) struct Server {
     pub(super) connection: Mutex<Option<Connection>>,
     /// An attempt to connect has failed, so calls are refused rather than queued for the next.
     pub(super) is_refusing: AtomicBool,
+    /// As of the last handshake, and true before the first.
+    pub(super) has_slots: AtomicBool,
     /// As its last `INFO` said.
     pub(super) pushes_messages: AtomicBool,
     /// These three wake the monitor ahead of its time.
@@ -83,6 +85,7 @@ impl Server {
             standing: Mutex::new(standing),
             backlog: Mutex::default(),
             connection: Mutex::default(),
+            has_slots: AtomicBool::new(true),
             is_refusing: AtomicBool::new(false),
             pushes_messages: AtomicBool::new(true),
             check_now: Notify::new(),

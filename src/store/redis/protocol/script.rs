@@ -262,6 +262,7 @@ fn operation_letter(call: &Call, restores: bool) -> u8 {
         Op::Downgrade => b'd',
         Op::Join(_) => b'j',
         Op::Record(_) => b'r',
+        Op::Forget => b'F',
         Op::Fence { .. } => b'f',
         Op::Inspect => b'i',
         Op::Break => b'b',

@@ -1,8 +1,9 @@
 -- Idempotency. One key is first a claim, which is a plain lock, and then the record. With a single
 -- key, looking up and claiming is one step on every topology, even while a slot moves.
 
--- A record of up to this size takes about the memory of the claim that it replaces.
-local TINY_RECORD = 64
+-- A record that says only that the work was done is no larger than this. Even a full server takes it,
+-- since it replaces a claim, and a full server grants no more of those.
+local TINY_RECORD = 512
 
 -- How many more bytes of records this call returns among its locks.
 local record_room = 96 * 1024
@@ -21,6 +22,12 @@ end
 
 local function fetch(key)
   return call('HGET', key, 'record') or NOT_HELD
+end
+
+local function forget(key)
+  if call('HDEL', key, 'record') == 0 then
+    return NOT_HELD
+  end
 end
 
 -- A claimant whose lease has ended still did the work, so it may record unless it has a successor.
