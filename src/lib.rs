@@ -52,4 +52,5 @@ pub use self::store::{LockInfo, Page};
 #[doc = include_str!("../docs/names.md")]
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/redisson.md")]
+#[doc = include_str!("../docs/webhooks.md")]
 struct Docs;

@@ -27,10 +27,10 @@ pub fn body(input: &[u8]) {
     fingerprint::check(input);
 }
 
-/// Signature headers.
+/// Webhook deliveries: signature headers, and the queries and bodies that are parsed unverified.
 #[cfg(feature = "webhooks")]
 pub fn signature(input: &[u8]) {
-    crate::webhook::signature::check(input);
+    crate::webhook::check(input);
 }
 
 /// Stored records: the input itself, and a good record with the input laid over it.
@@ -102,10 +102,19 @@ mod tests {
         explore(
             super::signature,
             &format!(
-                "t=1|t=|v1=|v0=|v1,|sha256=|,| |=|é|{}|{}=",
+                "t=1|t=|ts=1|h1=|v1=|v0=|v1,|sha256=|,|;| |=|é|{}|{}=",
                 "0".repeat(64),
                 "A".repeat(43)
             ),
+        );
+    }
+
+    #[cfg(feature = "webhooks")]
+    #[test]
+    fn made_up_forms_and_items_are_refused() {
+        explore(
+            super::signature,
+            r#"&|=|%|%ff|+|bodySHA256=|MessageSid|,|"success":true|"amount":{"value":1e400}|"amount":[]|"eventCode":"\ud83d"|"additionalData":{"hmacSignature":""}|"additionalData":{"hmacSignature":"AAAA"},"#,
         );
     }
 

@@ -10,6 +10,8 @@ mod operations;
 mod payloads;
 mod recording;
 mod reentry;
+#[cfg(feature = "webhooks")]
+mod senders;
 mod streams;
 mod supervision;
 mod support;

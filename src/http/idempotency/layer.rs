@@ -82,13 +82,14 @@ impl IdempotencyLayer {
     /// ```
     #[cfg(feature = "webhooks")]
     pub fn webhook(locks: &Locks, endpoint: &str, sender: super::webhook::Sender) -> Self {
-        let body_limit = sender.body_limit;
+        let (keep, body_limit) = (sender.keep, sender.body_limit);
         let policy = Policy::Webhook {
             endpoint: endpoint.to_owned(),
             sender: Box::new(sender),
         };
-        let layer = Self::new(locks, policy, Label::new(endpoint), 7 * DAY);
+        let layer = Self::new(locks, policy, Label::new(endpoint), keep);
         layer
+            .keep_for(keep)
             .wait(locks.longest_hold())
             .with(|config| config.body_limit = body_limit)
     }
@@ -124,7 +125,8 @@ impl IdempotencyLayer {
         })
     }
 
-    /// How long a record is kept. The default is 24 hours for an API, and 7 days for a webhook.
+    /// How long a record is kept. The default is 24 hours for an API, and the sender's for a
+    /// webhook: 7 days, or 35 for Adyen.
     pub fn keep_for(self, keep: Duration) -> Self {
         self.with(|config| config.keep = clamp_duration(keep).max(Duration::from_millis(1)))
     }

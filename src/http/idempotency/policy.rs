@@ -47,7 +47,7 @@ impl Policy {
                 key => Ok(key.is_some()),
             },
             #[cfg(feature = "webhooks")]
-            Self::Webhook { sender, .. } => sender.signature_header(&parts.headers).map(|_| true),
+            Self::Webhook { sender, .. } => sender.check_headers(parts).map(|()| true),
         }
     }
 
@@ -71,7 +71,7 @@ impl Policy {
             }
             #[cfg(feature = "webhooks")]
             Self::Webhook { endpoint, sender } => {
-                let verified = sender.verify(&parts.headers, body, std::time::SystemTime::now());
+                let verified = sender.verify(parts, body, std::time::SystemTime::now());
                 verified.inspect_err(
                     |why| tracing::warn!(endpoint, %why, "refused a webhook delivery"),
                 )?;

@@ -1,12 +1,23 @@
 //! Webhook senders: how each signs a delivery, and where it puts the delivery's id.
 
+mod adyen;
 mod delivery;
 mod format;
 mod id;
 mod presets;
+mod secret;
 mod sender;
-pub(crate) mod signature;
+mod signature;
+#[cfg(test)]
+mod tests;
+mod twilio;
+mod url;
+mod verify;
 
+pub use self::delivery::Delivery;
 pub use self::format::{Encoding, Timestamp};
 pub use self::id::DeliveryId;
-pub use self::sender::{SecretError, Sender};
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::presets::check;
+pub use self::secret::SecretError;
+pub use self::sender::Sender;

@@ -1,20 +1,32 @@
 //! A sender's description.
 
 use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
-use hmac::{Hmac, KeyInit};
+use axum::BoxError;
+use hmac::Hmac;
 use http::HeaderName;
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 
-use super::format::{Encoding, Signed, Timestamp, header_name};
+use super::delivery::Delivery;
+use super::format::{Encoding, Signed, Timestamp, header_name, json_pointer, signed_text};
 use super::id::DeliveryId;
-use crate::http::template::{self, Piece};
+use super::secret::{self, SecretError};
+use super::signature::Signature;
+use super::twilio::Twilio;
+use super::url::PublicUrl;
 
-/// A sender that signs with HMAC-SHA256, for
+pub(super) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+type VerifyFn = dyn Fn(&Delivery<'_>) -> Result<(), BoxError> + Send + Sync;
+
+/// How a sender's deliveries are verified and told apart, for
 /// [`IdempotencyLayer::webhook`](crate::IdempotencyLayer::webhook).
 ///
 /// Each constructor takes several secrets, so that one can be rotated. Describe a sender that has
-/// no preset from [`Sender::new`]:
+/// no preset from [`Sender::new`] if it signs with HMAC-SHA256, and otherwise from
+/// [`Sender::token`] or [`Sender::from_fn`].
 ///
 /// ```
 /// use axum_lock::webhook::{DeliveryId, Encoding, Sender, Timestamp};
@@ -28,32 +40,36 @@ use crate::http::template::{self, Piece};
 #[derive(Clone)]
 #[must_use]
 pub struct Sender {
-    pub(super) keys: Vec<Hmac<Sha256>>,
-    pub(super) header: HeaderName,
-    pub(super) prefix: &'static str,
-    pub(super) encoding: Encoding,
-    pub(super) timestamp: Option<Timestamp>,
-    pub(super) signed: Vec<Signed>,
+    pub(super) scheme: Scheme,
     pub(super) id: DeliveryId,
     /// How its headers start, and another way in which it may spell that.
     pub(super) alias: Option<(&'static str, &'static str)>,
-    /// The values of `type` in a JSON body that has no id and needs none.
-    pub(super) handshakes: &'static [&'static str],
+    /// Each is a JSON pointer, and the value there that marks a handshake.
+    pub(super) handshakes: Vec<(String, String)>,
+    pub(in crate::http::idempotency) keep: Duration,
     pub(in crate::http::idempotency) body_limit: Option<usize>,
 }
 
-/// Why a sender's secrets cannot be used. It does not show them.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SecretError {
-    /// No secret was given, or one is empty, so anyone could sign.
-    Empty,
-    /// A Standard Webhooks secret is not base64 after `whsec_`.
-    NotBase64,
+#[derive(Clone)]
+pub(super) enum Scheme {
+    Signature(Signature),
+    /// Hashes are compared, so that the time taken does not show a token's length either.
+    Token {
+        header: HeaderName,
+        hashes: Vec<[u8; 32]>,
+    },
+    Twilio(Twilio),
+    Adyen(Vec<Hmac<Sha256>>),
+    Closure(Arc<VerifyFn>),
 }
 
 impl Sender {
-    /// A sender that puts a signature of the body in `header`. The secrets' bytes are the keys.
+    /// A sender that puts an HMAC-SHA256 of the body in `header`. The secrets' bytes are the keys.
+    /// One that has quotes or white space around it is also tried without them.
+    ///
+    /// # Errors
+    ///
+    /// If there is no secret, or one is blank.
     ///
     /// # Panics
     ///
@@ -65,69 +81,186 @@ impl Sender {
         id: DeliveryId,
         secrets: impl IntoIterator<Item: AsRef<[u8]>>,
     ) -> Result<Self, SecretError> {
-        let key = |secret: &[u8]| {
-            Hmac::new_from_slice(secret)
-                .ok()
-                .filter(|_| !secret.is_empty())
-        };
-        let keys: Option<Vec<_>> = secrets
-            .into_iter()
-            .map(|secret| key(secret.as_ref()))
-            .collect();
-        Ok(Self {
-            keys: keys
-                .filter(|keys| !keys.is_empty())
-                .ok_or(SecretError::Empty)?,
+        let signature = Signature {
+            keys: secret::keys(secrets)?,
             header: header_name(header),
             prefix: "",
             encoding,
             timestamp: None,
             signed: vec![Signed::Body],
-            id,
-            alias: None,
-            handshakes: &[],
-            body_limit: None,
-        })
+            url: None,
+            url_on_file: false,
+        };
+        Ok(Self::with_scheme(Scheme::Signature(signature), id))
     }
 
-    /// What stands before each signature in the header, such as `sha256=`. The header may list
-    /// several, apart by spaces or commas; those with another prefix are ignored.
-    pub fn prefix(self, prefix: &'static str) -> Self {
-        Self { prefix, ..self }
-    }
-
-    /// Refuses a delivery whose timestamp, in Unix seconds, is over five minutes off. `signed` is
-    /// the text that the sender signs, with `{timestamp}`, `{body}` and any `{header.name}`.
+    /// A sender that signs nothing, and puts the secret itself in `header`. It is compared in
+    /// constant time.
+    ///
+    /// # Errors
+    ///
+    /// If there is no token, or one is blank.
     ///
     /// # Panics
     ///
-    /// If `signed` is malformed, or leaves out the timestamp or the body.
+    /// If `header` is not a header name.
     #[track_caller]
-    pub fn timestamp(self, timestamp: Timestamp, signed: &str) -> Self {
-        let piece = |piece| match piece {
-            Piece::Text(text) => Ok(Signed::Text(text)),
-            Piece::Header(name) => Ok(Signed::Header(name)),
-            Piece::Param(name) if name == "timestamp" => Ok(Signed::Timestamp),
-            Piece::Param(name) if name == "body" => Ok(Signed::Body),
-            Piece::Query(name) | Piece::Json(name) | Piece::Param(name) => Err(format!(
-                "`{{{name}}}` is not `{{timestamp}}`, `{{body}}` or a header"
-            )),
+    pub fn token(
+        header: &str,
+        id: DeliveryId,
+        tokens: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Self, SecretError> {
+        let tokens = secret::spellings(secret::as_bytes(tokens))?;
+        let scheme = Scheme::Token {
+            header: header_name(header),
+            hashes: Vec::from_iter(tokens.iter().map(|token| Sha256::digest(token).into())),
         };
-        let pieces: Vec<_> = match template::parse(signed)
-            .and_then(|pieces| pieces.into_iter().map(piece).collect())
-        {
-            Ok(pieces) => pieces,
-            Err(problem) => panic!("the signed text {signed:?} is malformed: {problem}"),
-        };
-        let covers = pieces.contains(&Signed::Timestamp) && pieces.contains(&Signed::Body);
-        assert!(
-            covers,
-            "the signed text {signed:?} must have {{timestamp}} and {{body}}"
-        );
+        Ok(Self::with_scheme(scheme, id))
+    }
+
+    /// A sender of any other scheme, such as a public key or a signature in the body.
+    ///
+    /// An error from `verify` is answered with 401, and the client sees its text. The closure runs
+    /// on requests from anyone, so it must not block, and must compare secrets in constant time.
+    ///
+    /// ```
+    /// use axum_lock::webhook::{DeliveryId, Sender};
+    /// use ed25519_dalek::{Signature, VerifyingKey};
+    ///
+    /// fn acme(key: VerifyingKey) -> Sender {
+    ///     Sender::from_fn(DeliveryId::body_hash(), move |delivery| {
+    ///         let signature = hex::decode(delivery.header("acme-signature")?)?;
+    ///         Ok(key.verify_strict(delivery.body(), &Signature::from_slice(&signature)?)?)
+    ///     })
+    /// }
+    /// ```
+    pub fn from_fn(
+        id: DeliveryId,
+        verify: impl Fn(&Delivery<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        Self::with_scheme(Scheme::Closure(Arc::new(verify)), id)
+    }
+
+    pub(super) fn with_scheme(scheme: Scheme, id: DeliveryId) -> Self {
         Self {
-            timestamp: Some(timestamp),
-            signed: pieces,
-            ..self
+            scheme,
+            id,
+            alias: None,
+            handshakes: Vec::new(),
+            keep: 7 * DAY,
+            body_limit: None,
+        }
+    }
+
+    /// What stands before each signature in the header, such as `sha256=`. The header may list
+    /// several, apart by spaces, commas or semicolons; those with another prefix are ignored.
+    ///
+    /// # Panics
+    ///
+    /// If the sender is not of [`Sender::new`]'s scheme.
+    #[track_caller]
+    pub fn prefix(mut self, prefix: &'static str) -> Self {
+        self.signature("prefix").prefix = prefix;
+        self
+    }
+
+    /// The public URL that the sender calls, for `{url}` in the signed text. The request's query
+    /// takes the place of the URL's own, and a URL with no path takes the request's path too.
+    ///
+    /// # Errors
+    ///
+    /// If `url` is not a whole `http` or `https` URL.
+    ///
+    /// # Panics
+    ///
+    /// If the sender is not of [`Sender::new`]'s scheme.
+    #[track_caller]
+    pub fn url(mut self, url: &str) -> Result<Self, SecretError> {
+        self.signature("url").url = Some(PublicUrl::parse(url)?);
+        Ok(self)
+    }
+
+    /// The text that the sender signs, if that is more than the body. It has `{body}`, and may
+    /// have `{method}`, `{url}` and any `{header.name}`. For a text with a time in it, use
+    /// [`timestamp`](Self::timestamp) instead.
+    ///
+    /// # Panics
+    ///
+    /// If `signed` is malformed, leaves out the body, or has `{url}` before [`url`](Self::url) was
+    /// called; or if the sender is not of [`Sender::new`]'s scheme.
+    #[track_caller]
+    pub fn signs(mut self, signed: &str) -> Self {
+        let signature = self.signature("signs");
+        let pieces = signed_text(signed);
+        let has = |piece| pieces.contains(&piece);
+        let problem = match signature.timestamp {
+            _ if !has(Signed::Body) => "must have {body}",
+            _ if has(Signed::Url) && signature.url.is_none() => {
+                "has {url}, so call `.url(..)` before giving it"
+            }
+            None if has(Signed::Timestamp) => "has {timestamp}, so give it to `.timestamp(..)`",
+            // A time in the body is signed with the body.
+            Some(Timestamp::Header(_) | Timestamp::Field(_)) if !has(Signed::Timestamp) => {
+                "must have {timestamp} and {body}"
+            }
+            _ => {
+                signature.signed = pieces;
+                return self;
+            }
+        };
+        panic!("the signed text {signed:?} {problem}")
+    }
+
+    /// Refuses a delivery whose time, in Unix seconds or milliseconds, is over five minutes off.
+    /// `signed` is as for [`signs`](Self::signs), with `{timestamp}` unless the time is in the body.
+    ///
+    /// # Panics
+    ///
+    /// As `signs` does, and if `signed` leaves out the time or a JSON pointer is malformed.
+    #[track_caller]
+    pub fn timestamp(mut self, timestamp: Timestamp, signed: &str) -> Self {
+        if let Timestamp::Json(pointer) = timestamp {
+            json_pointer(pointer);
+        }
+        self.signature("timestamp").timestamp = Some(timestamp);
+        self.signs(signed)
+    }
+
+    /// Marks a JSON body that has this string or integer at `pointer` as a handshake. Once it is
+    /// verified, a handshake reaches the handler every time, needs no id and leaves no record.
+    ///
+    /// # Panics
+    ///
+    /// If the pointer does not start with `/`.
+    #[track_caller]
+    pub fn handshake(mut self, pointer: &str, value: impl fmt::Display) -> Self {
+        let handshake = (json_pointer(pointer), value.to_string());
+        self.handshakes.push(handshake);
+        self
+    }
+
+    /// How long this sender's records are kept, which should outlast its retries. The default is
+    /// 7 days. [`IdempotencyLayer::keep_for`](crate::IdempotencyLayer::keep_for) overrides it.
+    pub fn keep_for(self, keep: Duration) -> Self {
+        Self { keep, ..self }
+    }
+
+    #[track_caller]
+    pub(super) fn signature(&mut self, setter: &str) -> &mut Signature {
+        match &mut self.scheme {
+            Scheme::Signature(signature) => signature,
+            _ => panic!("`{setter}` is only for a sender that `Sender::new` can describe"),
+        }
+    }
+
+    /// The header without which no delivery can be verified, if that is known.
+    pub(super) fn required_header(&self) -> Option<&str> {
+        match &self.scheme {
+            Scheme::Signature(Signature { header, .. }) | Scheme::Token { header, .. } => {
+                Some(header.as_str())
+            }
+            Scheme::Twilio(_) => Some(super::twilio::HEADER),
+            Scheme::Adyen(_) | Scheme::Closure(_) => None,
         }
     }
 }
@@ -135,19 +268,9 @@ impl Sender {
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sender")
-            .field("header", &self.header)
+            .field("header", &self.required_header())
             .field("id", &self.id)
+            .field("keep", &self.keep)
             .finish_non_exhaustive()
     }
 }
-
-impl fmt::Display for SecretError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Empty => "a webhook secret is empty, or none was given",
-            Self::NotBase64 => "a webhook secret is not base64 after `whsec_`",
-        })
-    }
-}
-
-impl std::error::Error for SecretError {}
