@@ -187,12 +187,17 @@ fn routes(locks: &Locks, wait: Option<Duration>) -> Result<Router, Box<dyn Error
     }
     if let Ok(secret) = std::env::var("WEBHOOK_SECRET") {
         let secrets = [&secret];
+        let url = |name| format!("https://app.example/hooks/{name}");
         let senders = [
             ("github", Sender::github(secrets)?),
             ("stripe", Sender::stripe(secrets)?),
             ("shopify", Sender::shopify(secrets)?),
             ("slack", Sender::slack(secrets)?),
             ("standard", Sender::standard(secrets)?),
+            ("paddle", Sender::paddle(secrets)?),
+            ("square", Sender::square(&url("square"), secrets)?),
+            ("twilio", Sender::twilio(&url("twilio"), secrets)?),
+            ("adyen", Sender::adyen([hex::encode(&secret)])?),
         ];
         for (name, sender) in senders {
             let layer = wait.into_iter().fold(
