@@ -84,7 +84,7 @@ mod tests {
         );
         explore(
             super::body,
-            "--a|--a--|\r\n|a: b\r\n|\r\n\r\n|a|=|&|%|%ff|+",
+            "--a|--a--|\r\n|a: b\r\n|\r\n\r\n|a|=|&|%|%61|+|\n",
         );
     }
 

@@ -71,6 +71,10 @@ impl Charge {
         fits
     }
 
+    pub(crate) fn budget_limit(&self) -> usize {
+        self.budget.limit
+    }
+
     pub(crate) fn is_counted(&self) -> bool {
         self.bytes > 0
     }

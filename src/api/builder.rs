@@ -118,7 +118,8 @@ impl Builder {
     }
 
     /// The most bytes of request bodies that the layers keep in memory, over all requests. A request
-    /// whose body does not fit gets 503 at once. The default is 256 MiB.
+    /// whose body does not fit gets 503 at once. A body that is alone may be as large as its own
+    /// limit allows. The default is 256 MiB.
     pub fn body_budget(mut self, bytes: usize) -> Self {
         self.settings.body_budget = bytes;
         self

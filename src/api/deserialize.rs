@@ -12,10 +12,12 @@ use crate::config::{LEASE_TOO_SHORT, MIN_LEASE};
 use crate::kind::Kind;
 use crate::store::redis::Address;
 
-/// From a URL. It is checked when it is connected to, by errors that do not show its password.
+/// From a URL. If it is malformed, the error says why and does not show its password.
 impl<'de> Deserialize<'de> for Address {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer).map(Self::from)
+        let address = Self::from(String::deserialize(deserializer)?);
+        address.check().map_err(D::Error::custom)?;
+        Ok(address)
     }
 }
 

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use super::fairness::Streak;
 use super::lease::{Grant, Lease};
 use super::policy::Policy;
 use super::queue::{Joined, Permit, Served, Ticket, no_answer};
 use super::request::{AcquireError, Deadline, LockRequest, within};
 use super::shared::Engine;
 use super::waiter::Waiter;
-use crate::error::Error;
 use crate::name::LockName;
 
 impl Engine {
@@ -82,19 +80,6 @@ impl Engine {
             tokio::task::yield_now().await;
             unadopted.lease = None;
         }
-    }
-
-    /// Makes every later grant of `name` yield a token above `fence`, which is one of `source`.
-    pub(crate) async fn keep_tokens_above(
-        &self,
-        name: &LockName,
-        (source, fence): (&LockName, i64),
-    ) -> Result<(), Error> {
-        if !self.store.backend().shares_counter(name, source) {
-            let floor = Streak::grant_of(fence);
-            self.store.raise_counter(name.clone(), floor).await?;
-        }
-        Ok(())
     }
 
     /// Makes a grant a lease, in the watchdog's care.

@@ -40,6 +40,7 @@ mod shutdown;
 mod shuttle_tests;
 mod subscription;
 mod telemetry;
+mod token;
 mod validity;
 mod waiter;
 mod watchdog;

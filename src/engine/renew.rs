@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 use super::lease::Lease;
 use super::shared::Engine;
 use super::telemetry;
 use super::validity::Confirmation;
+use crate::error::Error;
 use crate::store::{Failure, LeaseSpec, Renewal};
 
 impl Engine {
@@ -56,6 +57,24 @@ impl Engine {
                 }
             }
         });
+    }
+
+    /// Asks the store whether it still has the lease.
+    pub(crate) async fn verify(self: &Arc<Self>, lease: &Arc<Lease>) -> Result<(), Error> {
+        let (kind, _) = lease.current().ok_or(Error::Lost)?;
+        let spec = LeaseSpec {
+            ttl: lease.renewal_ttl(),
+            ..self.spec(lease, kind)
+        };
+        let (sender, receiver) = oneshot::channel();
+        self.submit_renewal(lease.clone(), spec, |_, outcome| drop(sender.send(outcome)));
+        match receiver.await.unwrap_or(Err(Failure::Stopped))? {
+            Renewal::Extended(_) | Renewal::Restored(_) => Ok(()),
+            Renewal::NotHeld => {
+                lease.lose("the store no longer has it");
+                Err(Error::Lost)
+            }
+        }
     }
 
     fn submit_renewal(

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::Rejection;
 use super::grpc;
-use super::rejection::{Hook, Style};
+use super::rejection::{Hook, RejectionStyle};
 use super::upload::{Upload, extractors_limit};
 use crate::api::Locks;
 use crate::engine::LockRequest;
@@ -22,6 +22,7 @@ use crate::scope::{Guard, LayerTerms, Scope};
 
 /// tonic's default limit on a message, and the message's prefix.
 const GRPC_BODY_LIMIT: usize = (4 << 20) + 5;
+const AXUM_BODY_LIMIT: usize = 2 << 20;
 
 /// It travels in the request rather than in the task, so a request that a handler makes up and
 /// sends through a router is a new owner.
@@ -31,7 +32,7 @@ pub(super) struct Context {
     pub(super) upload: Option<Upload>,
     /// Set if an `IdempotencyLayer` further out wants a response that nobody else will get.
     pub(super) late: Option<Late>,
-    pub(super) style: Style,
+    pub(super) style: RejectionStyle,
 }
 
 /// Where the response of a handler that was detached will arrive.
@@ -72,7 +73,7 @@ impl Context {
             scope,
             upload,
             late,
-            style: Style {
+            style: RejectionStyle {
                 hook: hook.or(outer_hook),
                 is_grpc: grpc::is_grpc(&parts.headers),
             },
@@ -90,7 +91,7 @@ impl Context {
     /// The rejection of an extractor that lacks its layer.
     pub(super) fn miswired(extensions: &Extensions, fix: &str) -> Rejection {
         if let Some(context) = extensions.get::<Self>() {
-            context.scope.set_held_up(true);
+            context.scope.set_before_handler(true);
         }
         Rejection::wiring(extensions, fix)
     }
@@ -112,11 +113,10 @@ impl Context {
         let Some(upload) = &self.upload else {
             return Ok(Bytes::new());
         };
-        let limit = match limit {
-            Some(limit) => limit,
-            None if self.style.is_grpc => extractors_limit(extensions).max(GRPC_BODY_LIMIT),
-            None => extractors_limit(extensions),
-        };
+        let limit = limit.unwrap_or_else(|| match extractors_limit(extensions) {
+            AXUM_BODY_LIMIT if self.style.is_grpc => GRPC_BODY_LIMIT,
+            limit => limit,
+        });
         upload.read_whole(body, limit).await
     }
 
@@ -128,7 +128,7 @@ impl Context {
         look: fn(&Guard) -> T,
     ) -> Result<T, Rejection> {
         let seen = self.scope.take_and_keep(wanted, look).await?;
-        self.scope.set_held_up(false);
+        self.scope.set_before_handler(false);
         Ok(seen)
     }
 }

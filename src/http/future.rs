@@ -59,7 +59,7 @@ impl<E: Send> ResponseFuture<E> {
                 match supervise(&scope.owner, || scope.must_stop(), work).await {
                     Ok(result) => result?,
                     Err(lost) => {
-                        scope.set_held_up(true);
+                        scope.set_before_handler(true);
                         lost.into_response()
                     }
                 }

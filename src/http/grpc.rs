@@ -47,6 +47,26 @@ impl Code {
     }
 }
 
+/// Follows a request's body up to the end of its first message.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct FirstMessage {
+    /// A flag, and the message's length.
+    prefix: [u8; 5],
+    seen: usize,
+}
+
+impl FirstMessage {
+    /// Takes the body's next bytes, and returns whether the message is complete with them.
+    pub(super) fn ends_with(&mut self, data: &[u8]) -> bool {
+        for (slot, byte) in self.prefix.iter_mut().skip(self.seen).zip(data) {
+            *slot = *byte;
+        }
+        self.seen = self.seen.saturating_add(data.len());
+        let [_, length @ ..] = self.prefix;
+        self.seen.checked_sub(self.prefix.len()) >= Some(u32::from_be_bytes(length) as usize)
+    }
+}
+
 pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
     MediaType::of(headers) == MediaType::Grpc
 }

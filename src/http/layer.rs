@@ -147,12 +147,25 @@ impl LockLayer {
     /// let layer = axum_lock::LockLayer::new(&locks, "account:{tenant}:{json.account}")
     ///     .value("tenant", |parts| Some(parts.extensions.get::<Tenant>()?.0));
     /// ```
+    ///
+    /// # Panics
+    ///
+    /// If none of the templates given so far has that placeholder.
+    #[track_caller]
     pub fn value<V: Display>(
         self,
         name: &str,
         find: impl Fn(&Parts) -> Option<V> + Send + Sync + 'static,
     ) -> Self {
         let name = name.trim_matches(['{', '}', ' ']).to_owned();
+        // Otherwise the placeholder that was meant would be filled from the path, which the client chooses.
+        assert!(
+            self.0
+                .namings
+                .iter()
+                .any(|naming| naming.has_placeholder(&name)),
+            "the layer is given a value for {{{name}}}, which none of its templates uses so far"
+        );
         let value = Value(name, Arc::new(move |parts| Some(find(parts)?.to_string())));
         self.with(|config| config.values.push(value))
     }

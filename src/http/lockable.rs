@@ -5,6 +5,9 @@ use http::request::Parts;
 use crate::kind::Kind;
 use crate::name::LockName;
 
+/// What a value names if its type implements neither method.
+pub(super) const UNNAMED: &str = "%%unnamed";
+
 /// A value that names the locks needed to handle it. See [`Locked`](crate::Locked).
 ///
 /// Implement [`lock_names`](Self::lock_names) if the value is enough to name them, and otherwise
@@ -13,13 +16,13 @@ use crate::name::LockName;
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not say which locks it needs",
     label = "`Locked` needs this to implement `Lockable`",
-    note = "implement `Lockable` for your own type; for a bare id, wrap it as in `struct AccountId(u64)`",
+    note = "implement `Lockable::lock_names` for your own type; for a bare id, wrap it as in `struct AccountId(u64)`",
     note = "for a wrapper from axum-extra or axum-valid, enable the `axum-extra`, `validator` or `garde` feature of axum-lock"
 )]
 pub trait Lockable {
     /// The names, from the value alone.
     fn lock_names(&self) -> impl IntoIterator<Item: Into<LockName>> {
-        None::<LockName>
+        [UNNAMED]
     }
 
     /// The names, from the value and the rest of the request: its extensions, its headers and its

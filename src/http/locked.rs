@@ -3,15 +3,18 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::extract::{
+    FromRequest, FromRequestParts, OptionalFromRequest, OptionalFromRequestParts, Request,
+};
 use axum::response::{IntoResponse, Response};
 use http::Extensions;
 use http::request::Parts;
 
 use super::Rejection;
 use super::context::Context;
-use super::lockable::Lockable;
+use super::lockable::{Lockable, UNNAMED};
 use crate::engine::{Label, LockRequest};
+use crate::error::Error;
 use crate::scope::{Guard, Owner};
 
 /// Extracts `T`, then takes the locks that it names.
@@ -41,7 +44,10 @@ use crate::scope::{Guard, Owner};
 /// let app: Router = Router::new().route("/transfers", post(transfer)).layer(LockLayer::scope(&locks));
 /// ```
 ///
-/// It also dereferences to `T`. If the value is not [`Lockable`], the compiler says so at the handler:
+/// It also dereferences to `T`. A handler that can go on without the lock extracts `Option<Locked<T>>`,
+/// which is `None` if the lock was busy.
+///
+/// If the value is not [`Lockable`], the compiler says so at the handler:
 ///
 /// ```compile_fail,E0277
 /// async fn withdraw(id: axum_lock::Locked<axum::extract::Path<u64>>) {}
@@ -74,6 +80,17 @@ impl<T: Lockable> Locked<T> {
         let settings = &context.scope.owner.engine().settings;
         let label = Label::fixed(std::any::type_name::<T>());
         let mut wanted = LockRequest::new(settings, value.lock_names_in(parts), label);
+        if wanted
+            .names
+            .first()
+            .is_some_and(|name| name.as_str() == UNNAMED)
+        {
+            let fix = format!(
+                "the Lockable of {} names no lock: implement lock_names or lock_names_in",
+                std::any::type_name::<T>()
+            );
+            return Err(Rejection::wiring(&parts.extensions, fix));
+        }
         wanted.kind = value.lock_kind();
         Ok(Self(value, context.lock(&wanted, Guard::clone).await?))
     }
@@ -82,7 +99,7 @@ impl<T: Lockable> Locked<T> {
 /// What comes before the inner extractor.
 async fn begin(parts: &Parts) -> Result<Context, Rejection> {
     let context = Context::of(&parts.extensions)?;
-    context.scope.set_held_up(true);
+    context.scope.set_before_handler(true);
     context.read_ahead(&parts.extensions).await?;
     Ok(context)
 }
@@ -115,6 +132,55 @@ where
         let value = T::from_request(Request::from_parts(parts.clone(), body), state).await;
         let value = value.map_err(LockedRejection::Inner)?;
         Ok(Self::take(context, value, &parts).await?)
+    }
+}
+
+/// Turns a busy lock into `None`, with which the handler starts.
+fn unless_busy<T, R>(
+    extracted: Result<T, LockedRejection<R>>,
+    context: &Context,
+) -> Result<Option<T>, LockedRejection<R>> {
+    match extracted {
+        Err(LockedRejection::Lock(Rejection::Lock(Error::Busy))) => {
+            context.scope.set_before_handler(false);
+            Ok(None)
+        }
+        extracted => extracted.map(Some),
+    }
+}
+
+impl<S, T> OptionalFromRequestParts<S> for Locked<T>
+where
+    S: Sync,
+    T: FromRequestParts<S, Rejection: Send> + Lockable + Send,
+{
+    type Rejection = LockedRejection<T::Rejection>;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        state: &S,
+    ) -> Result<Option<Self>, Self::Rejection> {
+        let context = Context::of(&parts.extensions)?;
+        unless_busy(
+            <Self as FromRequestParts<S>>::from_request_parts(parts, state).await,
+            &context,
+        )
+    }
+}
+
+impl<S, T> OptionalFromRequest<S> for Locked<T>
+where
+    S: Sync,
+    T: FromRequest<S, Rejection: Send> + Lockable + Send,
+{
+    type Rejection = LockedRejection<T::Rejection>;
+
+    async fn from_request(request: Request, state: &S) -> Result<Option<Self>, Self::Rejection> {
+        let context = Context::of(request.extensions())?;
+        unless_busy(
+            <Self as FromRequest<S>>::from_request(request, state).await,
+            &context,
+        )
     }
 }
 

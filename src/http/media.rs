@@ -1,4 +1,4 @@
-//! The media types whose bodies the crate treats apart.
+//! The media types whose bodies the crate treats specially.
 
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;

@@ -56,6 +56,10 @@ impl Naming {
         matches!(self, Self::Template(pieces) if pieces.iter().any(is_json))
     }
 
+    pub(super) fn has_placeholder(&self, name: &str) -> bool {
+        matches!(self, Self::Template(pieces) if pieces.contains(&Piece::Param(name.to_owned())))
+    }
+
     pub(super) fn name(&self, sources: &mut Sources<'_>) -> Result<LockName, Rejection> {
         match self {
             Self::Template(pieces) => {

@@ -4,22 +4,30 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
+/// Only the time in which the reader waits for the client counts, and not the reader's own work.
 const WINDOW: Duration = Duration::from_secs(10);
 /// What must arrive in each window while the body costs others something.
 pub(super) const LEAST_BYTES: usize = 32 * 1024;
 
 #[derive(Default)]
 pub(super) struct Pace {
-    /// Runs from when the reader first had to wait, until enough has arrived.
-    window: Option<Pin<Box<Sleep>>>,
+    /// Set while the reader waits: since when, and the end of the window.
+    waiting: Option<(Instant, Pin<Box<Sleep>>)>,
+    waited: Duration,
     arrived: usize,
 }
 
 impl Pace {
-    /// Counts bytes that have arrived. Once there are `least` of them, the window is over.
+    /// Counts bytes that have arrived. Once there are `least` of them, a new window begins.
     pub(super) fn count(&mut self, bytes: usize, least: usize) {
+        if bytes == 0 {
+            return;
+        }
+        if let Some((since, _)) = self.waiting.take() {
+            self.waited += since.elapsed();
+        }
         self.arrived += bytes;
         if self.arrived >= least {
             *self = Self::default();
@@ -28,7 +36,10 @@ impl Pace {
 
     /// Completes if the client is too slow. It is polled while the reader waits for the client.
     pub(super) fn poll_too_slow(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let window = self.window.get_or_insert_with(|| Box::pin(sleep(WINDOW)));
-        window.as_mut().poll(cx)
+        let left = WINDOW.saturating_sub(self.waited);
+        let (_, end) = self
+            .waiting
+            .get_or_insert_with(|| (Instant::now(), Box::pin(sleep(left))));
+        end.as_mut().poll(cx)
     }
 }

@@ -170,7 +170,7 @@ impl std::error::Error for Rejection {
     }
 }
 
-/// Marks a response as the crate's own. It has the rejection until a [`Style`] has replaced the body.
+/// Marks a response as the crate's own. It has the rejection until a [`RejectionStyle`] has replaced the body.
 #[derive(Clone)]
 pub(super) struct Refusal(Option<Rejection>);
 
@@ -208,13 +208,13 @@ impl Hook {
 
 /// How a request's rejections are answered.
 #[derive(Clone)]
-pub(super) struct Style {
+pub(super) struct RejectionStyle {
     /// That of the innermost layer which has one.
     pub(super) hook: Option<Hook>,
     pub(super) is_grpc: bool,
 }
 
-impl Style {
+impl RejectionStyle {
     /// Leaves any response but a rejection's as it is.
     pub(super) fn apply(&self, mut response: Response) -> Response {
         if self.hook.is_none() && !self.is_grpc {
@@ -224,15 +224,26 @@ impl Style {
         let Some(rejection) = refusal.and_then(|refusal| refusal.0.take()) else {
             return response;
         };
+        // The handler may have added `DoNotRecord`.
+        let extensions = std::mem::take(response.extensions_mut());
         if let Some(hook) = &self.hook {
+            let retry_after = response.headers_mut().remove(RETRY_AFTER);
             response = hook.0(rejection.clone());
+            if let Some(retry_after) =
+                retry_after.filter(|_| response.status() == rejection.status())
+            {
+                response
+                    .headers_mut()
+                    .entry(RETRY_AFTER)
+                    .or_insert(retry_after);
+            }
         }
         // A hook that was written for the application's HTTP routes is of no use to a gRPC client.
         if self.is_grpc && !grpc::is_grpc(response.headers()) {
             let code = Code::of(rejection.status());
             response = grpc::response(grpc::trailers(code, &rejection.to_string()));
         }
-        response.extensions_mut().insert(Refusal(None));
+        response.extensions_mut().extend(extensions);
         response
     }
 }

@@ -140,7 +140,7 @@ impl Config {
         {
             return Ok(());
         }
-        context.scope.set_held_up(true);
+        context.scope.set_before_handler(true);
         let mut whole = Bytes::new();
         if self.namings.iter().any(Naming::needs_body) {
             whole =

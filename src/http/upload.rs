@@ -16,6 +16,7 @@ use http_body::{Body as _, Frame, SizeHint};
 use parking_lot::Mutex;
 
 use super::Rejection;
+use super::grpc::FirstMessage;
 use super::lookahead::Lookahead;
 use super::media::MediaType;
 use super::pace::{LEAST_BYTES, Pace};
@@ -26,8 +27,6 @@ use crate::scope::Owner;
 const MIN_READ_AHEAD: usize = 64 * 1024;
 /// An application that allows larger bodies than this must mean to stream them.
 const MAX_READ_AHEAD: usize = 32 << 20;
-/// A flag, and the message's length.
-const GRPC_PREFIX: usize = 5;
 
 /// One clone is the request's body, and another lets a layer or an extractor read ahead in it.
 #[derive(Clone)]
@@ -42,7 +41,7 @@ enum Flow {
     /// The same, and it may pause between its messages.
     Messages,
     /// The same, for as long as it likes once the first message is complete.
-    Grpc { first_message_left: Option<usize> },
+    Grpc(FirstMessage),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,9 +68,7 @@ impl Flow {
             return Self::Document;
         }
         match MediaType::of(&parts.headers) {
-            MediaType::Grpc => Self::Grpc {
-                first_message_left: None,
-            },
+            MediaType::Grpc => Self::Grpc(FirstMessage::default()),
             MediaType::Messages => Self::Messages,
             MediaType::Other if parts.version >= Version::HTTP_2 => Self::MaybeDuplex,
             _ => Self::Document,
@@ -109,17 +106,22 @@ impl Upload {
                 limit = allowed;
             }
         }
-        self.expect(size.lower().min(limit as u64))?;
+        self.check_room(size.lower().min(limit as u64))?;
         poll_fn(|cx| self.0.lock().poll_read_ahead(cx, limit)).await
     }
 
     /// Reads all of `body`, which is this upload or what a middleware has made of it.
     pub(super) async fn read_whole(&self, body: Body, limit: usize) -> Result<Bytes, Rejection> {
+        // Without a limit of the application's, one body could take all the memory.
+        let limit = match limit {
+            usize::MAX => self.0.lock().charge.budget_limit(),
+            limit => limit,
+        };
         let declared = body.size_hint().lower();
         if declared > limit as u64 {
             return Err(Rejection::BodyTooLarge);
         }
-        self.expect(declared)?;
+        self.check_room(declared)?;
         {
             let mut state = self.0.lock();
             state.flow = Flow::Document;
@@ -144,7 +146,7 @@ impl Upload {
     }
 
     /// Refuses a body before it is read, if its declared length shows that there is no room.
-    fn expect(&self, bytes: u64) -> Result<(), Rejection> {
+    fn check_room(&self, bytes: u64) -> Result<(), Rejection> {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX);
         if self.0.lock().charge.has_room_for(bytes) {
             Ok(())
@@ -215,22 +217,6 @@ impl State {
         self.body.cut(Rejection::BodyStalled);
         Poll::Ready(())
     }
-
-    /// Ends the timing of a gRPC call once its first message has been read.
-    fn follow_first_message(&mut self, data: &[u8]) {
-        let Flow::Grpc { first_message_left } = &mut self.flow else {
-            return;
-        };
-        let declared = || match *data {
-            [_, a, b, c, d, ..] => GRPC_PREFIX + u32::from_be_bytes([a, b, c, d]) as usize,
-            _ => 0,
-        };
-        let left = first_message_left.get_or_insert_with(declared);
-        *left = left.saturating_sub(data.len());
-        if *left == 0 {
-            self.timing = Timing::Over;
-        }
-    }
 }
 
 impl http_body::Body for Upload {
@@ -246,8 +232,10 @@ impl http_body::Body for Upload {
         let frame = ready!(Pin::new(&mut state.body).poll_frame(cx));
         if let Some(Ok(frame)) = &frame
             && let Some(data) = frame.data_ref()
+            && let Flow::Grpc(first) = &mut state.flow
+            && first.ends_with(data)
         {
-            state.follow_first_message(data);
+            state.timing = Timing::Over;
         }
         Poll::Ready(frame)
     }

@@ -66,7 +66,7 @@ pub(super) struct RequestState {
     pub(super) acquiring: AtomicU32,
     is_persistent: AtomicBool,
     /// The last layer or extractor that it came to has not let it through.
-    is_held_up: AtomicBool,
+    is_before_handler: AtomicBool,
     /// While above zero, a lost lock does not stop the request.
     tolerance: AtomicU32,
 }
@@ -279,12 +279,14 @@ impl Scope {
 
     /// A layer or an extractor sets this when the request comes to it, and clears it when it lets
     /// the request through. So if it is set when there is an answer, the handler did not give it.
-    pub(crate) fn set_held_up(&self, is_held_up: bool) {
-        self.request_state().is_held_up.store(is_held_up, Relaxed);
+    pub(crate) fn set_before_handler(&self, is_before_handler: bool) {
+        self.request_state()
+            .is_before_handler
+            .store(is_before_handler, Relaxed);
     }
 
-    pub(crate) fn is_held_up(&self) -> bool {
-        self.request_state().is_held_up.load(Relaxed)
+    pub(crate) fn is_before_handler(&self) -> bool {
+        self.request_state().is_before_handler.load(Relaxed)
     }
 
     /// Whether the request must go on now that its client has gone.

@@ -49,21 +49,25 @@ impl Guard {
     }
 
     /// Makes the greatest of a set's tokens good for all of its names: it is above those of their
-    /// earlier holders already, and their later holders' must be above it.
-    pub(super) async fn unify_tokens(&mut self) -> Result<(), Error> {
+    /// earlier holders already, and their later holders' must be above it. `has_waited` is false
+    /// if all of them came at the first try.
+    pub(super) async fn unify_tokens(&mut self, has_waited: bool) -> Result<(), Error> {
         let Some(top) = self.locks.iter().max_by_key(|held| held.fence) else {
             return Ok(());
         };
         let (source, fence) = (top.lease.name.clone(), top.fence);
         let engine = self.owner.engine();
+        // A name that was re-entered keeps the token that the code around this has seen.
+        let is_new = |held: &HeldLock| {
+            held.lease.purpose == Purpose::Lock && self.owner.guards_on(held) == 1
+        };
         let lower = self.locks.iter().filter(|held| held.fence < fence);
-        try_join_all(
-            lower.map(|held| engine.keep_tokens_above(&held.lease.name, (&source, fence))),
-        )
+        try_join_all(lower.map(|held| {
+            engine.keep_tokens_above(&held.lease, (&source, fence), !has_waited && is_new(held))
+        }))
         .await?;
         for held in self.locks.iter_mut().filter(|held| held.fence < fence) {
-            // A name that was re-entered keeps the token that the code around this has seen.
-            if held.lease.purpose == Purpose::Lock && self.owner.guards_on(held) == 1 {
+            if is_new(held) {
                 held.lease.raise_fence(fence);
                 held.fence = fence;
             } else {
@@ -76,7 +80,8 @@ impl Guard {
     /// The fencing token: greater than that of every earlier holder of this name. Send it with each
     /// write, and have the storage refuse a token below the last that it saw.
     ///
-    /// A set has one token, which is good for each of its names.
+    /// A set has one token, which is good for each of its names. If it has re-entered a name, and the code
+    /// around it goes on writing with its own token, write that name with [`fence_of`](Self::fence_of).
     pub fn fence(&self) -> i64 {
         self.locks.iter().map(|held| held.fence).max().unwrap_or(0)
     }

@@ -229,6 +229,7 @@ impl<'a> Taking<'a> {
                 guard.absorb(one);
             }
         }
+        let has_waited = guard.locks.len() < names.len();
         let mut rest = *self;
         for name in &names[guard.locks.len()..] {
             let taking = rest.bounded_if(!guard.locks.is_empty());
@@ -236,7 +237,7 @@ impl<'a> Taking<'a> {
             let watcher = if self.asker.names_owner { taking } else { self };
             guard.absorb(watcher.take_unless_deadlocked(name, taking).await?);
         }
-        guard.unify_tokens().await?;
+        guard.unify_tokens(has_waited).await?;
         if guard.is_lost() {
             Err(Error::Lost.into())
         } else {

@@ -1,6 +1,6 @@
 //! Settings from a configuration file.
 
-use axum_lock::{Address, Builder, Error, Kind, Locks};
+use axum_lock::{Address, Builder, Error, Kind};
 use serde_json::{from_value, json};
 
 use crate::support::secs;
@@ -17,14 +17,9 @@ async fn settings_are_read_and_take_effect() {
     ));
     assert_eq!(from_value::<Kind>(json!(" Fair")).unwrap(), Kind::Fair);
 
-    let address: Address = from_value(json!("redis+quorum://a,b")).unwrap();
-    assert!(
-        Locks::connect(address)
-            .await
-            .unwrap_err()
-            .to_string()
-            .contains("three hosts")
-    );
+    assert!(from_value::<Address>(json!("redis://127.0.0.1")).is_ok());
+    let error = from_value::<Address>(json!("redis+quorum://a,b")).unwrap_err();
+    assert!(error.to_string().contains("three hosts"));
 }
 
 #[test]

@@ -88,14 +88,33 @@ async fn a_refusal_is_not_recorded_however_it_is_wrapped() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_handler_that_succeeds_without_its_lock_is_recorded() {
-    let locks = Locks::in_memory();
-    let app = route(post(async |_: Result<Locked<Path<Id>>, _>| ()), api(&locks));
-    let _held = locks.lock("res:1").await.unwrap();
-    assert_eq!(
-        [call(&app).await, call(&app).await],
-        [(200, false), (200, true)]
-    );
+async fn a_handler_that_goes_on_without_its_lock_is_recorded() {
+    for (handler, status) in [
+        (
+            post(async |_: Result<Locked<Path<Id>>, _>| StatusCode::SEE_OTHER),
+            303,
+        ),
+        (
+            post(async |_: Option<Locked<Path<Id>>>| StatusCode::CONFLICT),
+            409,
+        ),
+    ] {
+        let locks = Locks::in_memory();
+        let app = route(handler, api(&locks));
+        let _held = locks.lock("res:1").await.unwrap();
+        assert_eq!(
+            [call(&app).await, call(&app).await],
+            [(status, false), (status, true)]
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_hook_keeps_the_handlers_do_not_record_and_the_retry_after() {
+    let layer = api(&Locks::in_memory()).on_rejection(|rejection| rejection.status());
+    let app = route(post(async || (axum_lock::DoNotRecord, Error::Busy)), layer);
+    assert_eq!(send(&app).await.headers["retry-after"], "1");
+    assert_eq!(call(&app).await, (409, false));
 }
 
 #[tokio::test]

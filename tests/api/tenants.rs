@@ -14,8 +14,10 @@ const JSON: &[(&str, &str)] = &[("content-type", "application/json")];
 struct Tenant(&'static str);
 
 fn under(template: &str) -> Router {
-    let layer = LockLayer::new(&Locks::in_memory(), template)
-        .value("tenant", |parts| Some(parts.extensions.get::<Tenant>()?.0));
+    let mut layer = LockLayer::new(&Locks::in_memory(), template);
+    if template.contains("tenant") {
+        layer = layer.value("tenant", |parts| Some(parts.extensions.get::<Tenant>()?.0));
+    }
     let echo = async |guard: Guard, body: String| names(guard).await + " " + &body;
     Router::new().route("/{id}", post(echo).route_layer(layer))
 }
@@ -139,4 +141,22 @@ async fn locked_works_around_other_crates_wrappers() {
     let app = app.layer(Extension(Tenant("t")));
     assert_eq!(app.send(order(3)).await.text(), "t:a b:3");
     assert_eq!(app.send(order(0)).await.status, 418);
+}
+
+#[test]
+#[should_panic(expected = "none of its templates uses")]
+fn a_value_that_no_template_uses_is_found_at_start_up() {
+    _ = under("{header.tenant}");
+}
+
+#[tokio::test]
+async fn a_lockable_that_implements_no_method_is_a_mistake_of_the_applications() {
+    #[derive(serde::Deserialize)]
+    struct Empty {}
+    impl Lockable for Empty {}
+
+    let app = shop(post(async |_: Locked<Json<Empty>>| ()));
+    app.send(order(1))
+        .await
+        .assert_problem(500, "implement lock_names");
 }

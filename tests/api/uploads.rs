@@ -93,6 +93,7 @@ async fn a_duplex_stream_is_answered_message_by_message() {
 async fn a_grpc_client_may_pause_only_after_its_first_message() {
     for (start, answer) in [
         (&b"\0\0\0\0\x02a"[..], "the request body stalled"),
+        (b"\0", "the request body stalled"),
         (b"\0\0\0\0\x01a", "6"),
     ] {
         let (sender, body) = channel_body();
@@ -157,4 +158,28 @@ async fn all_buffered_bodies_share_one_budget() {
     }
     until_status(&locks, 0, 0).await;
     assert_eq!(keyed(3, vec![0; 300_000].into()).await.status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_handler_is_not_taken_for_a_slow_client() {
+    let slow = async |mut body: Body| {
+        while let Some(frame) = body.frame().await {
+            frame.unwrap();
+            sleep(secs(20)).await;
+        }
+    };
+    let app = Router::new().route(
+        "/",
+        post(slow).layer(LockLayer::new(&Locks::in_memory(), "res")),
+    );
+    let chunks = stream::iter([3 << 20, 1, 1, 1]).then(async |size| {
+        tokio::task::yield_now().await;
+        Ok::<_, Infallible>(vec![0; size])
+    });
+    assert_eq!(
+        app.send(request("POST /", &[], Body::from_stream(chunks)))
+            .await
+            .status,
+        200
+    );
 }

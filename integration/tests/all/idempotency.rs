@@ -126,9 +126,9 @@ async fn a_record_that_arrives_late_does_not_replace_its_successors() {
         replicas(1, &proxy.url(), &[("LEASE_MS", 1500)]).await,
         replicas(1, &server.url(), &[]).await,
     );
+    proxy.trap(RECORD, Trap::HoldRequest);
     let first = tokio::spawn(slow[0].client.deliver("id", "ms=500"));
     until_running(&slow[0]).await;
-    proxy.trap(RECORD, Trap::HoldRequest);
     proxy.refuse();
     assert_eq!(first.await.unwrap().status, 200);
     slow[0].process.kill();

@@ -162,3 +162,16 @@ async fn a_sets_token_is_passed_on_to_a_slot_whose_counter_is_behind() {
     let set = locks.lock_all(["behind", "ahead"]).await.unwrap().fence();
     assert!(set > ahead * 1024 && locks.lock("behind").await.unwrap().fence() > set);
 }
+
+#[tokio::test]
+async fn a_set_whose_first_key_was_deleted_while_it_waited_gets_no_token_above_the_next_holders() {
+    let server = Server::start("").await;
+    let (locks, other) = (connect(server.url()).await, connect(server.url()).await);
+    let second = other.lock("b").await.unwrap();
+    let set = queue(&locks, locks.lock_all(["a", "b"]).wait(SOON)).await;
+    until_asleep(&server, "lock:b").await;
+    server.exec("DEL lock:a");
+    let _successor = other.lock("a").await.unwrap();
+    drop(second);
+    assert!(matches!(set.await.unwrap(), Err(Error::Lost)));
+}

@@ -4,6 +4,8 @@
 //! boundary. So besides a hash of the bytes there is one of what they mean. Each value goes into that
 //! hash after its length or as a hash of its own, so two payloads that differ in a value differ in it.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::header::CONTENT_TYPE;
@@ -33,8 +35,10 @@ impl Fingerprint {
     pub(super) fn of(query: &str, headers: &HeaderMap, body: &Bytes) -> Self {
         let body_values = match MediaType::of(headers) {
             MediaType::Json => json_hash(body),
-            // curl gives this type to whatever it sends, and only in a form does `+` mean a space.
-            MediaType::Form if !body.contains(&b' ') => Some(form_hash(body)),
+            // curl gives this type to whatever it sends, but a form has no bare spaces or quotes.
+            MediaType::Form if !body.iter().any(|byte| b" \"".contains(byte)) => {
+                Some(form_hash(body))
+            }
             MediaType::Multipart => multipart_hash(headers, body),
             _ => None,
         };
@@ -90,24 +94,21 @@ fn form_hash(form: &[u8]) -> Hash {
     // A form library would make text of the values, and so merge those that are not UTF-8.
     let spaced = |byte: &u8| if *byte == b'+' { b' ' } else { *byte };
     let form: Vec<u8> = form.iter().map(spaced).collect();
-    let split = |pair| {
-        let mut halves = <[u8]>::splitn(pair, 2, |byte| *byte == b'=').map(percent_decode);
-        (halves.next(), halves.next())
-    };
-    let mut pairs: Vec<&[u8]> = form
+    let mut pairs = Vec::new();
+    for pair in form
         .split(|byte| *byte == b'&')
         .filter(|pair| !pair.is_empty())
-        .collect();
-    let name = |pair| split(pair).0.into_iter().flatten();
-    pairs.sort_by(|one, other| name(one).cmp(name(other)));
+    {
+        let mut halves = pair.splitn(2, |byte| *byte == b'=');
+        let name = Cow::from(percent_decode(halves.next().unwrap_or_default()));
+        pairs.push((name, halves.next().unwrap_or_default()));
+    }
+    pairs.sort_by(|(one, _), (other, _)| one.cmp(other));
 
-    let (mut hasher, mut decoded) = (Sha256::new(), Vec::new());
-    for (name, value) in pairs.into_iter().map(split) {
-        for half in [name, value] {
-            decoded.clear();
-            decoded.extend(half.into_iter().flatten());
-            add(&mut hasher, &decoded);
-        }
+    let mut hasher = Sha256::new();
+    for (name, value) in pairs {
+        add(&mut hasher, &name);
+        add(&mut hasher, &Cow::from(percent_decode(value)));
     }
     hasher.finalize().into()
 }
@@ -168,26 +169,31 @@ fn add_json(hasher: &mut Sha256, value: &RawValue, depth: usize) {
     hasher.update("]");
 }
 
-/// No body upsets a parser, a body matches itself, and JSON that `serde_json` writes out again
-/// unchanged in value still matches. Two JSON values that differ do not.
+/// No body upsets a parser. Two forms or JSON values that differ do not match, and one JSON value
+/// matches itself however it is spaced.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check(input: &[u8]) {
+    use std::collections::BTreeSet;
+
     use serde_json::Value;
 
     let of = |media_type: &'static str, body: &[u8]| {
         let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(media_type))]);
         Fingerprint::of("", &headers, &Bytes::copy_from_slice(body))
     };
-    for media_type in [
-        "application/x-www-form-urlencoded",
-        "multipart/form-data; boundary=a",
-    ] {
-        assert_eq!(of(media_type, input), of(media_type, input));
-    }
+    of("multipart/form-data; boundary=a", input);
     let of_json = |body: &[u8]| of("application/json", body);
     let read = |body: &[u8]| serde_json::from_slice::<Value>(body).ok();
     let mut halves = input.splitn(2, |byte| *byte == b'\n');
     let (one, other) = (halves.next().unwrap(), halves.next().unwrap_or_default());
+    if form_hash(one) == form_hash(other) {
+        let pairs = |form: &[u8]| {
+            form_urlencoded::parse(form)
+                .into_owned()
+                .collect::<BTreeSet<_>>()
+        };
+        assert_eq!(pairs(one), pairs(other));
+    }
     if of_json(one).matches(&of_json(other)) {
         assert!(read(one).is_none() || read(other).is_none() || read(one) == read(other));
     }

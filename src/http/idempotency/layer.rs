@@ -167,9 +167,10 @@ impl IdempotencyLayer {
     /// ```
     /// # let locks = axum_lock::Locks::in_memory();
     /// # let layer = axum_lock::IdempotencyLayer::api(&locks, |_| Some("caller"));
-    /// let layer = layer.fingerprint(|_parts, body| {
-    ///     let payment: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
-    ///     format!("{} {}", payment["account"], payment["cents"])
+    /// // The query does not count, and the currency's header does.
+    /// let layer = layer.fingerprint(|parts, body| {
+    ///     let currency = parts.headers.get("x-currency").map_or(&[][..], |value| value.as_bytes());
+    ///     [currency, b"\n", body].concat()
     /// });
     /// ```
     pub fn fingerprint<F: Into<Vec<u8>>>(

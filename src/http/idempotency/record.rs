@@ -31,7 +31,7 @@ const MEANING: &str = "idempotent-fingerprint";
 const UNKEPT_STATUS: &str = "idempotent-status";
 
 /// Two are the record's own. Cookies belong to one client, and the others to one connection.
-const UNKEPT: [&str; 11] = [
+const DROPPED_HEADERS: [&str; 11] = [
     MEANING,
     UNKEPT_STATUS,
     "set-cookie",
@@ -116,7 +116,8 @@ fn put_fields(out: &mut Vec<u8>, fields: &HeaderMap, own: &[Field<'_>]) {
             .flat_map(|value| value.split(','))
     };
     let is_kept = |name: &str| {
-        !UNKEPT.contains(&name) && !connection().any(|hop| hop.trim().eq_ignore_ascii_case(name))
+        !DROPPED_HEADERS.contains(&name)
+            && !connection().any(|hop| hop.trim().eq_ignore_ascii_case(name))
     };
     let kept = || fields.iter().filter(|(name, _)| is_kept(name.as_str()));
     out.put_u32((kept().count() + own.len()) as u32);

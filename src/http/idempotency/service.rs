@@ -98,13 +98,13 @@ where
         let (context, request) =
             Context::enter(&config.locks, config.terms, hook, Vec::new(), request);
         ResponseFuture::new(context.clone(), || async move {
-            context.scope.set_held_up(true);
+            context.scope.set_before_handler(true);
             let (mut request, run) = match config.admit(&context, request).await {
                 Ok(Admitted::Run(request, run)) => (request, run),
                 Ok(Admitted::Replay(response)) => return Ok(response),
                 Err(rejection) => return Ok(rejection.into_response()),
             };
-            context.scope.set_held_up(false);
+            context.scope.set_before_handler(false);
             let Some(run) = run else {
                 return Ok(inner.oneshot(request).await?.map(Body::new));
             };
@@ -201,9 +201,9 @@ impl Config {
 
     /// Whether to record a response. `status` is its own, or the HTTP twin of its gRPC status.
     fn records(&self, context: &Context, parts: &mut response::Parts, status: StatusCode) -> bool {
-        // A handler may extract a `Result` of `Locked`, and succeed without the lock.
-        let is_refusal = context.scope.is_held_up()
-            && (!status.is_success() || parts.extensions.get::<Refusal>().is_some());
+        // A handler that extracts a `Result` of `Locked` starts unseen, and only its success shows that.
+        let is_refusal = context.scope.is_before_handler()
+            && (status.as_u16() >= 400 || parts.extensions.get::<Refusal>().is_some());
         if is_refusal || parts.extensions.get::<DoNotRecord>().is_some() {
             return false;
         }
@@ -238,7 +238,13 @@ impl Config {
             parts.headers.remove(RETRY_AFTER);
         }
         // The work is done, whatever becomes of the body or of this future.
-        let done = claim.done(record::encode(&fingerprint, parts.status, None), self.keep);
+        let brief = if self.policy.is_webhook() {
+            // Release 0.1.0 would replay one that has a second hash as a 410, which a sender retries.
+            record::encode(&Fingerprint::default(), parts.status, None)
+        } else {
+            record::encode(&fingerprint, parts.status, None)
+        };
+        let done = claim.done(brief, self.keep);
         let mut body = Lookahead::new(body);
         poll_fn(|cx| body.poll_fill(cx, self.response_limit)).await;
         if status.is_none() {

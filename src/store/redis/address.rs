@@ -42,6 +42,11 @@ pub(super) enum Deployment {
 type Parsed = (Deployment, Vec<ConnectionInfo>);
 
 impl Address {
+    #[cfg(feature = "serde")]
+    pub(crate) fn check(&self) -> Result<(), ConnectError> {
+        self.clone().parse().map(drop)
+    }
+
     pub(super) fn parse(self) -> Result<Parsed, ConnectError> {
         let config = match self.0 {
             Source::Url(url) => return parse_url(&url),
