@@ -29,7 +29,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
 
     let paused = locks
         .lock(("account", 7))
-        .lease(Duration::from_millis(200))
+        .fixed_lease(Duration::from_millis(200))
         .await?;
     let stale_balance = read(&db, &paused)?;
 

@@ -38,6 +38,30 @@ impl Settings {
     }
 }
 
+/// The lease of one lock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum LeaseChoice {
+    /// That of the settings, which is renewed.
+    #[default]
+    Usual,
+    Renewed(Duration),
+    /// It is never renewed.
+    Fixed(Duration),
+}
+
+impl LeaseChoice {
+    pub(crate) fn ttl(self, settings: &Settings) -> Duration {
+        match self {
+            Self::Usual => settings.lease,
+            Self::Renewed(ttl) | Self::Fixed(ttl) => ttl,
+        }
+    }
+
+    pub(crate) fn is_fixed(self) -> bool {
+        matches!(self, Self::Fixed(_))
+    }
+}
+
 /// Caps a duration at ten years, so that adding it to an instant cannot overflow.
 pub(crate) fn clamp_duration(duration: Duration) -> Duration {
     duration.min(Duration::from_secs(10 * 365 * 24 * 60 * 60))

@@ -13,6 +13,8 @@ use std::sync::Arc;
 pub enum Error {
     /// Someone else held the lock for the whole wait.
     Busy,
+    /// All of the name's permits were in use for the whole wait.
+    NoPermit,
     /// Redis gave no answer that can be relied on.
     Unavailable(Cause),
     /// The name already has as many waiters in this process as the limit allows.
@@ -42,6 +44,9 @@ pub enum Error {
     },
     /// The hold has ended: its lease ran out, its key was removed, or it passed the longest hold.
     Lost,
+    /// The work of [`Locks::once`](crate::Locks::once) is done, but its result cannot be given, for this
+    /// reason. It does not run again until its record expires or is [forgotten](crate::Once::forget).
+    NoResult(Cause),
     /// What was asked cannot be served, for the reason given.
     Unsupported(&'static str),
     /// [`Locks::shutdown`](crate::Locks::shutdown) has been called.
@@ -52,6 +57,11 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Busy => f.write_str("the lock is held by someone else"),
+            Self::NoPermit => f.write_str("the limit on how many may run at once has been reached"),
+            Self::NoResult(reason) => write!(
+                f,
+                "the work is done, but its result cannot be given: {reason}"
+            ),
             Self::Unavailable(_) => f.write_str("the lock store is unavailable"),
             Self::TooManyWaiters => f.write_str("too many are already waiting for this lock"),
             Self::TooManyNames(limit) => write!(f, "more than {limit} locks were asked for"),

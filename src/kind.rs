@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-/// Who is let in, and in what order. Any two kinds on one name exclude each other, except
-/// [`Read`](Self::Read) and `Read`.
+/// Who is let in, and in what order. Any two kinds of lock on one name exclude each other, except
+/// [`Read`](Self::Read) and `Read`. A name's permits have nothing to do with its lock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kind {
@@ -16,11 +16,22 @@ pub enum Kind {
     Read,
     /// One holder, who may also read, and who becomes a reader by dropping the write guard first.
     Write,
+    /// One of this many permits, in arrival order across processes. See
+    /// [`Acquire::permits`](crate::Acquire::permits).
+    Permits(u32),
 }
 
 impl Kind {
+    /// A permit counts as exclusive: it is passed to one waiter, and re-entered by one branch at a time.
     pub(crate) fn is_exclusive(self) -> bool {
         self != Self::Read
+    }
+
+    pub(crate) fn permit_limit(self) -> Option<u32> {
+        match self {
+            Self::Permits(limit) => Some(limit),
+            _ => None,
+        }
     }
 }
 
@@ -31,6 +42,7 @@ impl fmt::Display for Kind {
             Self::Fair => "fair",
             Self::Read => "read",
             Self::Write => "write",
+            Self::Permits(_) => "permits",
         })
     }
 }

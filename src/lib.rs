@@ -24,7 +24,9 @@ mod store;
 
 pub use deadpool_redis;
 
-pub use self::api::{Acquire, Builder, Faults, Locks, Status};
+pub use self::api::{
+    Acquire, Builder, Every, Faults, JobOutcome, Leader, Locks, Once, OnceError, Status, Tick,
+};
 pub use self::engine::Release;
 pub use self::error::{Cause, ConnectError, Error};
 #[cfg(feature = "webhooks")]
@@ -47,10 +49,12 @@ pub use self::store::{LockInfo, Page};
 #[doc = include_str!("../docs/deployments.md")]
 #[doc = include_str!("../docs/grpc.md")]
 #[doc = include_str!("../docs/idempotency.md")]
+#[doc = include_str!("../docs/jobs.md")]
 #[doc = include_str!("../docs/kinds.md")]
 #[doc = include_str!("../docs/locks.md")]
 #[doc = include_str!("../docs/names.md")]
 #[doc = include_str!("../docs/operations.md")]
+#[doc = include_str!("../docs/permits.md")]
 #[doc = include_str!("../docs/redisson.md")]
 #[doc = include_str!("../docs/webhooks.md")]
 struct Docs;

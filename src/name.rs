@@ -8,6 +8,39 @@ use uuid::Uuid;
 /// Starts the names that the crate keeps for itself. No part can spell it, since `%` is escaped.
 pub(crate) const RESERVED: &str = "%%";
 
+/// What a stored name is for. Each but a lock's has a reserved prefix, so they cannot meet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Space {
+    Lock,
+    Permits,
+    Once,
+    /// The claim and the record of an idempotent request.
+    Request,
+}
+
+impl Space {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Lock => "",
+            Self::Permits => "%%permits:",
+            Self::Once => "%%result:",
+            Self::Request => "%%once:",
+        }
+    }
+
+    pub(crate) fn name_for(self, name: &(impl Display + ?Sized)) -> LockName {
+        format!("{}{name}", self.prefix()).into()
+    }
+
+    /// A stored name's space, and the name that the application gave.
+    pub(crate) fn of(stored: &LockName) -> (Self, &str) {
+        [Self::Permits, Self::Once, Self::Request]
+            .into_iter()
+            .find_map(|space| Some((space, stored.as_str().strip_prefix(space.prefix())?)))
+            .unwrap_or((Self::Lock, stored.as_str()))
+    }
+}
+
 /// The name of a lock.
 ///
 /// A string is used as it is. A tuple's elements are *parts*: each is normalised and escaped, then

@@ -8,6 +8,7 @@ import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicLong;
 import org.redisson.api.RLock;
+import org.redisson.api.RPermitExpirableSemaphore;
 import org.redisson.api.RedissonClient;
 
 /**
@@ -15,6 +16,7 @@ import org.redisson.api.RedissonClient;
  * which spare Redisson its threads and its watchdog.
  */
 final class Load {
+  private static final int PERMITS = 8;
   private static final AtomicLong OWNERS = new AtomicLong(1 << 20);
 
   private final List<Task> tasks = new ArrayList<>();
@@ -64,6 +66,7 @@ final class Load {
     private final long owner = OWNERS.incrementAndGet();
     private final List<Long> waits = new ArrayList<>();
     private long inTime;
+    private RPermitExpirableSemaphore semaphore;
 
     Task(RedissonClient client, int clientIndex) {
       this.client = client;
@@ -76,11 +79,28 @@ final class Load {
         running.countDown();
         return;
       }
-      RLock lock = Peer.lock(client, kind, oneName ? "hot" : "n:" + owner + ":" + waits.size());
-      lock.lockAsync(30, TimeUnit.SECONDS, owner)
-          .thenCompose(granted -> hold(start))
-          .thenCompose(held -> lock.unlockAsync(owner))
+      String name = oneName ? "hot" : "n:" + owner + ":" + waits.size();
+      (kind.equals("permits") ? underPermit(name, start) : underLock(name, start))
           .whenComplete(this::next);
+    }
+
+    private CompletionStage<Void> underLock(String name, long start) {
+      RLock lock = Peer.lock(client, kind, name);
+      return lock.lockAsync(30, TimeUnit.SECONDS, owner)
+          .thenCompose(granted -> hold(start))
+          .thenCompose(held -> lock.unlockAsync(owner));
+    }
+
+    /** A task keeps one semaphore, so that only its first cycle pays for setting the limit. */
+    private CompletionStage<Void> underPermit(String name, long start) {
+      CompletionStage<Boolean> ready = CompletableFuture.completedFuture(true);
+      if (semaphore == null) {
+        semaphore = client.getPermitExpirableSemaphore("permits:" + name);
+        ready = semaphore.trySetPermitsAsync(PERMITS);
+      }
+      return ready
+          .thenCompose(set -> semaphore.acquireAsync(30, TimeUnit.SECONDS))
+          .thenCompose(permit -> hold(start).thenCompose(held -> semaphore.releaseAsync(permit)));
     }
 
     private void next(Void released, Throwable error) {
@@ -93,7 +113,8 @@ final class Load {
     private CompletionStage<Void> hold(long start) {
       long granted = System.nanoTime();
       waits.add(granted - start);
-      if (inside.incrementAndGet() > 1 && oneName && !kind.equals("read")) {
+      int limit = kind.equals("permits") ? PERMITS : 1;
+      if (inside.incrementAndGet() > limit && oneName && !kind.equals("read")) {
         faults.incrementAndGet();
       }
       if (workMicros == 0) {

@@ -53,6 +53,23 @@ pub fn violations(holds: &[Hold]) -> Vec<String> {
     found
 }
 
+/// The most holds that overlap at any time, apart from those whose process was paused.
+pub fn most_at_once(holds: &[Hold]) -> usize {
+    let judged = holds
+        .iter()
+        .filter(|hold| !hold.paused && hold.start < hold.end);
+    let mut changes: Vec<_> = judged
+        .flat_map(|hold| [(hold.start, 1), (hold.end, -1)])
+        .collect();
+    changes.sort_unstable();
+    let (mut inside, mut most): (isize, isize) = (0, 0);
+    for (_, change) in changes {
+        inside += change;
+        most = most.max(inside);
+    }
+    most as usize
+}
+
 /// Panics on the first violations.
 #[track_caller]
 pub fn assert_serial(holds: &[Hold]) {

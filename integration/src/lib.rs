@@ -5,6 +5,7 @@ mod events;
 pub mod history;
 pub mod host;
 pub mod java;
+pub mod jobs;
 pub mod links;
 pub mod process;
 pub mod proxy;

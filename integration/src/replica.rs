@@ -13,8 +13,10 @@ use hmac::{Hmac, KeyInit, Mac};
 use http_body_util::BodyExt;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use tempfile::NamedTempFile;
 
 use crate::history::Hold;
+use crate::jobs::Event;
 use crate::process::{Process, free_port};
 use crate::{eventually, unix_micros};
 
@@ -28,6 +30,8 @@ pub struct Replica {
     /// Sends it requests.
     pub client: Client,
     command: Command,
+    /// Has what it printed, in all of its lives.
+    output: NamedTempFile,
 }
 
 impl Replica {
@@ -63,11 +67,17 @@ impl Replica {
                 .iter()
                 .map(|(name, value)| (name, value.to_string())),
         );
-        command.stdin(Stdio::null()).stderr(Stdio::null());
+        let output = NamedTempFile::new().expect("a temporary file");
+        let writer = output.reopen().expect("the file opens");
+        command
+            .stdin(Stdio::null())
+            .stdout(writer)
+            .stderr(Stdio::null());
         Self {
             process: Process::spawn(&mut command),
             client: Client::new(port),
             command,
+            output,
         }
     }
 
@@ -102,6 +112,22 @@ impl Replica {
         })
         .await;
     }
+}
+
+/// What these replicas have printed with `PRINT_JOBS=1`, in the order of time.
+pub fn job_events(replicas: &[Replica]) -> Vec<Event> {
+    let mut events: Vec<Event> = Vec::new();
+    for replica in replicas {
+        let printed = std::fs::read_to_string(&replica.output).expect("the file is there");
+        // The last line may be half written.
+        events.extend(
+            printed
+                .lines()
+                .filter_map(|line| serde_json::from_str::<Event>(line).ok()),
+        );
+    }
+    events.sort_by_key(|event| event.time);
+    events
 }
 
 /// The `replica` of the release that wrote format version 1, which is built if it has not been.

@@ -210,7 +210,7 @@ impl Server {
         info.matches("state=online").count()
     }
 
-    /// Its keys, apart from fencing counters, notes of a promotion and idempotency records.
+    /// Its keys, apart from fencing counters, notes of a promotion, jobs' marks and records.
     pub fn lock_keys(&self) -> Vec<String> {
         let mut connection = self.connection(ms(5000)).expect("the server is up");
         let mut keys: Vec<String> = redis::cmd("KEYS")
@@ -218,10 +218,12 @@ impl Server {
             .query(&mut connection)
             .expect("KEYS works");
         keys.retain(|key| {
-            !(key.contains("%%") && (key.ends_with("fence") || key.ends_with("promotion")))
+            !(key.contains("%%")
+                && (key.ends_with("fence") || key.ends_with("promotion") || key.contains("tick:")))
         });
-        let (once, mut others): (Vec<_>, Vec<_>) =
-            keys.into_iter().partition(|key| key.contains("%%once:"));
+        let (once, mut others): (Vec<_>, Vec<_>) = keys
+            .into_iter()
+            .partition(|key| key.contains("%%once:") || key.contains("%%result:"));
         let mut questions = redis::pipe();
         questions.cmd("PING").ignore();
         for key in &once {

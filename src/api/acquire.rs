@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use crate::config::clamp_duration;
+use crate::config::{LeaseChoice, clamp_duration};
 use crate::engine::{Engine, Label, LockRequest};
 use crate::error::Error;
 use crate::kind::Kind;
@@ -32,6 +32,7 @@ use crate::scope::{self, Asker, Guard, Owner, Scope};
 pub struct Acquire {
     on_behalf_of: OnBehalfOf,
     request: LockRequest,
+    kind: Kind,
 }
 
 enum OnBehalfOf {
@@ -54,6 +55,7 @@ impl Owner {
         Acquire {
             on_behalf_of: OnBehalfOf::Named(self.clone()),
             request,
+            kind: Kind::Plain,
         }
     }
 }
@@ -68,6 +70,7 @@ impl Acquire {
         Self {
             on_behalf_of: OnBehalfOf::Caller(engine.clone()),
             request,
+            kind: Kind::Plain,
         }
     }
 
@@ -85,17 +88,41 @@ impl Acquire {
         self.wait(Duration::ZERO)
     }
 
-    /// Takes a fixed lease, of at least 10 ms, that is never renewed. The lock is lost shortly
-    /// before it ends. Re-entry keeps the lease that the owner has.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.request.fixed_lease = Some(clamp_duration(lease));
+    /// Takes a lease of this length, of at least 10 ms, that is never renewed. The lock is lost
+    /// shortly before it ends. Re-entry keeps the lease that the owner has.
+    pub fn fixed_lease(mut self, lease: Duration) -> Self {
+        self.request.lease = LeaseChoice::Fixed(clamp_duration(lease));
+        self
+    }
+
+    /// Takes a lease of this length, of at least 10 ms, in place of the [usual one](crate::Builder::lease).
+    /// It is renewed for as long as the lock is held, so it only says how long the lock outlives a crash.
+    pub fn renewed_lease(mut self, lease: Duration) -> Self {
+        self.request.lease = LeaseChoice::Renewed(clamp_duration(lease));
         self
     }
 
     /// Takes another kind than [`Kind::Plain`].
     pub fn kind(mut self, kind: Kind) -> Self {
-        self.request.kind = kind;
+        self.kind = kind;
         self
+    }
+
+    /// Takes one of `limit` permits instead of the lock, so that at most that many run at once. A wait
+    /// that runs out ends in [`Error::NoPermit`].
+    ///
+    /// A name's permits have nothing to do with its lock. A permit's token tells the order of the
+    /// grants, but cannot fence, since several holders are at work together.
+    ///
+    /// ```
+    /// # async fn export() {}
+    /// # #[tokio::main] async fn main() -> Result<(), axum_lock::Error> {
+    /// # let (locks, tenant) = (axum_lock::Locks::in_memory(), 7);
+    /// locks.lock(("export", tenant)).permits(3).run(|_permit| export()).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn permits(self, limit: u32) -> Self {
+        self.kind(Kind::Permits(limit))
     }
 
     /// Takes the locks, runs `work` under them, and releases them.
@@ -134,32 +161,32 @@ impl IntoFuture for Acquire {
     fn into_future(self) -> Self::IntoFuture {
         let Self {
             on_behalf_of,
-            request,
+            mut request,
+            kind,
         } = self;
-        Box::pin(async move {
-            let names_owner = matches!(on_behalf_of, OnBehalfOf::Named(_));
-            let (scope, owner) = match on_behalf_of {
-                OnBehalfOf::Caller(engine) => match Scope::current_for(&engine, &request.names) {
-                    Some(scope) => (Some(scope.clone()), scope.owner.clone()),
-                    None => (None, Owner::of(engine)),
-                },
-                OnBehalfOf::Named(owner) => (
-                    Scope::current(owner.engine()).filter(|scope| scope.owner == owner),
-                    owner,
-                ),
-            };
-            let asker = Asker {
-                owner: &owner,
-                scope: scope.as_deref(),
-                names_owner,
-            };
-            Ok(scope::take(&request, asker).await?)
-        })
+        request.set_kind(kind);
+        match on_behalf_of {
+            OnBehalfOf::Caller(engine) => {
+                Box::pin(async move { Ok(scope::take_for_caller(&engine, &request).await?) })
+            }
+            OnBehalfOf::Named(owner) => Box::pin(async move {
+                let scope = Scope::current(owner.engine()).filter(|scope| scope.owner == owner);
+                let asker = Asker {
+                    owner: &owner,
+                    scope: scope.as_deref(),
+                    names_owner: true,
+                };
+                Ok(scope::take(&request, asker).await?)
+            }),
+        }
     }
 }
 
 impl fmt::Debug for Acquire {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.request.fmt(f)
+        f.debug_struct("Acquire")
+            .field("names", &self.request.names)
+            .field("kind", &self.kind)
+            .finish_non_exhaustive()
     }
 }

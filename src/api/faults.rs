@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::locks::Locks;
-use crate::name::LockName;
+use crate::name::{LockName, Space};
 use crate::store::memory::MemoryStore;
 
 /// Makes an in-memory store fail, so that a test can see what the application does then.
@@ -37,12 +37,14 @@ impl Faults {
         self.store.set_down(is_down);
     }
 
-    /// Makes whoever holds the lock lose it now, as if its lease had run out. A handler or a `run`
+    /// Makes whoever holds the lock, or a permit or a `once` of this name, lose it now. A handler or a `run`
     /// under it is stopped, and the lock is free a moment later.
     pub fn lose(&self, name: impl Into<LockName>) {
         let name = name.into();
         let engine = &self.locks.engine;
-        engine.revoke("a test made it so", |lease| lease.name == name);
+        engine.revoke("a test made it so", |lease| {
+            Space::of(&lease.name).1 == name.as_str()
+        });
     }
 }
 

@@ -96,7 +96,7 @@ impl Locks {
     /// The lock's kind, holders and remaining TTL, if anyone holds it.
     pub async fn inspect(&self, name: impl Into<LockName>) -> Result<Option<LockInfo>, Error> {
         let name = name.into();
-        self.engine.check_name(&name)?;
+        self.engine.check_name(name.as_str())?;
         Ok(self.engine.store.inspect(name).await?)
     }
 
@@ -116,14 +116,14 @@ impl Locks {
     /// two holders, and only the fencing token protects.
     pub async fn force_release(&self, name: impl Into<LockName>) -> Result<bool, Error> {
         let name = name.into();
-        self.engine.check_name(&name)?;
+        self.engine.check_name(name.as_str())?;
         tracing::warn!(?name, "forcing the release of a lock");
         self.engine
             .revoke("it was released by force", |lease| lease.name == name);
         Ok(self.engine.store.force_release(name).await?)
     }
 
-    /// Whether this deployment serves a kind of lock. A quorum serves only plain ones.
+    /// Whether this deployment serves a kind of lock. A quorum serves only plain ones, and no permits.
     pub fn supports(&self, kind: Kind) -> bool {
         self.engine.check_kind(kind).is_ok()
     }
@@ -155,6 +155,12 @@ impl Locks {
     /// loses it.
     pub async fn shutdown(&self) {
         self.engine.shut_down().await;
+    }
+
+    /// Completes once [`shutdown`](Self::shutdown) has been called. A job can watch this to end at a
+    /// point of its own choosing.
+    pub async fn shutting_down(&self) {
+        self.engine.closing().await;
     }
 
     #[cfg(feature = "webhooks")]

@@ -20,8 +20,12 @@ impl Engine {
         deadline: &Deadline,
     ) -> Result<Arc<Lease>, AcquireError> {
         self.check_deadline(deadline)?;
-        let is_fixed = request.fixed_lease.is_some();
-        let policy = Policy::of(request.purpose, request.kind, is_fixed, self.capabilities);
+        let policy = Policy::of(
+            request.purpose,
+            request.kind,
+            request.lease,
+            self.capabilities,
+        );
         let joined =
             self.queues
                 .join(name, policy, deadline.tries_once, self.settings.max_waiters)?;

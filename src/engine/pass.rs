@@ -24,7 +24,7 @@ use super::validity::Confirmation;
 use crate::backoff::Backoff;
 use crate::error::Error;
 use crate::kind::Kind;
-use crate::name::{LockName, RESERVED};
+use crate::name::{LockName, RESERVED, Space};
 use crate::platform;
 use crate::store::{Failure, Holder, LeaseSpec, Renewal};
 
@@ -70,6 +70,9 @@ impl Engine {
         if let Some(reason) = self.plain_only() {
             return Err(Error::Unsupported(reason));
         }
+        if Space::of(&lease.name).0 == Space::Permits {
+            return Err(Error::Unsupported("a permit cannot be shared with a pass"));
+        }
         let make = |kind| {
             let text = format!(
                 "{}.{kind}.{fence}.{}",
@@ -109,7 +112,7 @@ impl Engine {
             let Some((kind, fence)) = read(entry, &tag) else {
                 continue;
             };
-            let ttl = request.fixed_lease.unwrap_or(self.settings.lease);
+            let ttl = request.lease.ttl(&self.settings);
             let spec = LeaseSpec {
                 name: name.clone(),
                 holder: self.new_holder(),
@@ -178,8 +181,8 @@ impl Engine {
         fence: i64,
         confirmation: Confirmation,
     ) -> Result<Arc<Lease>, Error> {
-        let (purpose, is_fixed) = (Purpose::Guest, request.fixed_lease.is_some());
-        let policy = Policy::of(purpose, spec.kind, is_fixed, self.capabilities);
+        let (purpose, is_fixed) = (Purpose::Guest, request.lease.is_fixed());
+        let policy = Policy::of(purpose, spec.kind, request.lease, self.capabilities);
         // A guest takes no turn, so it is never queued, and it is not one of the waiters.
         let Joined::Admitted { permit, .. } =
             self.queues.join(&spec.name, policy, true, usize::MAX)?

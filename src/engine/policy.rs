@@ -1,5 +1,6 @@
 //! How each kind of request queues, asks the store and hands over.
 
+use crate::config::LeaseChoice;
 use crate::kind::Kind;
 use crate::store::{Capabilities, LineUse};
 
@@ -31,7 +32,12 @@ pub(super) struct Policy {
 }
 
 impl Policy {
-    pub(super) fn of(purpose: Purpose, kind: Kind, is_fixed: bool, store: Capabilities) -> Self {
+    pub(super) fn of(
+        purpose: Purpose,
+        kind: Kind,
+        lease: LeaseChoice,
+        store: Capabilities,
+    ) -> Self {
         let outside_the_line = Self {
             takes_turns: false,
             hands_over: false,
@@ -53,14 +59,14 @@ impl Policy {
             },
             (Purpose::Lock, Kind::Plain) => Self {
                 takes_turns: true,
-                hands_over: !is_fixed,
+                hands_over: lease == LeaseChoice::Usual,
                 contended_try: match store {
                     Capabilities::Full => LineUse::Join,
                     Capabilities::Quorum { .. } => LineUse::Skip,
                 },
                 ..outside_the_line
             },
-            (Purpose::Lock, Kind::Fair | Kind::Read) => in_the_line,
+            (Purpose::Lock, Kind::Fair | Kind::Read | Kind::Permits(_)) => in_the_line,
             (Purpose::Lock, Kind::Write) => Self {
                 downgrades: true,
                 ..in_the_line

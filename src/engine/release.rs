@@ -74,7 +74,10 @@ impl Engine {
         let demand = permit.stop_holding();
         let is_wanted = demand.is_contended || demand.is_wanted_here;
         // Those who take turns are in the queue, and the others in the line.
-        let has_line = demand.is_contended || (demand.is_wanted_here && !lease.policy.takes_turns);
+        let has_line = demand.is_contended
+            || (demand.is_wanted_here && !lease.policy.takes_turns)
+            // A permit's release has no cheaper way to wake anyone.
+            || kind.permit_limit().is_some();
         // Passing the lock on costs the store more, so where nobody is thought to wait, that is
         // left to the first waiter who asks.
         let (mode, members) = match self.capabilities {

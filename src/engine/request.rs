@@ -9,10 +9,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::policy::Purpose;
 use super::telemetry::Label;
-use crate::config::Settings;
+use crate::config::{LeaseChoice, Settings};
 use crate::error::Error;
 use crate::kind::Kind;
-use crate::name::LockName;
+use crate::name::{LockName, Space};
 
 /// The longest pause after the store has failed a waiter.
 pub(crate) const MAX_ASK_PAUSE: Duration = Duration::from_millis(250);
@@ -29,8 +29,7 @@ pub(crate) struct LockRequest {
     pub(crate) purpose: Purpose,
     /// Set if the caller chose a wait of its own.
     pub(crate) wait: Option<Duration>,
-    /// Set for a lease that is never renewed.
-    pub(crate) fixed_lease: Option<Duration>,
+    pub(crate) lease: LeaseChoice,
     pub(crate) label: Label,
     pub(crate) call_site: &'static Location<'static>,
 }
@@ -62,10 +61,28 @@ impl LockRequest {
             kind: Kind::Plain,
             purpose: Purpose::Lock,
             wait: None,
-            fixed_lease: None,
+            lease: LeaseChoice::Usual,
             label,
             call_site: Location::caller(),
         }
+    }
+
+    /// Sets the kind, once. Permits are stored under names of their own, which keep their order.
+    pub(crate) fn set_kind(&mut self, kind: Kind) {
+        self.kind = kind;
+        if kind.permit_limit().is_some() {
+            for name in &mut self.names {
+                *name = Space::Permits.name_for(name);
+            }
+        }
+    }
+
+    /// The names as the caller gave them.
+    pub(crate) fn given_names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(|name| match self.kind {
+            Kind::Permits(_) => Space::of(name).1,
+            _ => name.as_str(),
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
+use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::lease::{Lease, current_task};
@@ -17,8 +18,8 @@ use crate::name::{LockName, RESERVED};
 use crate::platform;
 use crate::store::{Capabilities, Holder, LeaseSpec, ReconnectEpoch, Store};
 
-const PLAIN_ONLY: &str = "a quorum serves plain locks and idempotency only: fair, read and write locks and \
-    passes need one record of who waits and who holds, and independent masters each keep their own";
+const PLAIN_ONLY: &str = "a quorum serves plain locks, jobs and idempotency only: fair, read and write locks, \
+    permits and passes need one record of who waits and who holds, and independent masters each keep their own";
 
 pub(crate) struct Engine {
     pub(crate) store: Store,
@@ -32,6 +33,7 @@ pub(crate) struct Engine {
     pub(super) schedule: Arc<Schedule>,
     pub(super) has_watchdog: Arc<AtomicBool>,
     pub(super) is_closing: AtomicBool,
+    pub(super) began_closing: Notify,
     serial: AtomicU64,
 }
 
@@ -48,6 +50,7 @@ impl Engine {
             schedule: Arc::new(Schedule::new()),
             has_watchdog: Arc::default(),
             is_closing: AtomicBool::new(false),
+            began_closing: Notify::new(),
             // A pass is the holder whose serial is 0.
             serial: AtomicU64::new(1),
         })
@@ -88,8 +91,8 @@ impl Engine {
         self.queues.find_lease(name, |lease| lease.taken_by(task))
     }
 
-    pub(crate) fn check_name(&self, name: &LockName) -> Result<(), Error> {
-        let (name, limit) = (name.as_str(), self.settings.max_name_len);
+    pub(crate) fn check_name(&self, name: &str) -> Result<(), Error> {
+        let limit = self.settings.max_name_len;
         if name.is_empty() {
             Err(Error::EmptyName)
         } else if name.len() > limit {

@@ -34,8 +34,17 @@ impl Engine {
         });
     }
 
+    /// Completes once the shutdown has begun.
+    pub(crate) async fn closing(&self) {
+        let began = self.began_closing.notified();
+        if !self.is_closing.load(SeqCst) {
+            began.await;
+        }
+    }
+
     pub(crate) async fn shut_down(&self) {
         self.is_closing.store(true, SeqCst);
+        self.began_closing.notify_waiters();
         let Settings {
             wait,
             longest_hold,

@@ -127,7 +127,7 @@ fn a_scan_never_misses_a_lease_that_is_taken_beside_it() {
         let guard = drive(
             Owner::of(engine.clone())
                 .lock("name")
-                .lease(lease)
+                .fixed_lease(lease)
                 .into_future(),
             usize::MAX,
         );

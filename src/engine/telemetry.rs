@@ -58,7 +58,7 @@ impl WaitMeter {
         }
         self.finish(match error {
             Error::Unavailable(_) => "unavailable",
-            Error::Busy => "busy",
+            Error::Busy | Error::NoPermit => "busy",
             _ => "refused",
         });
     }

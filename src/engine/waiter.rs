@@ -81,7 +81,7 @@ impl<'a> Waiter<'a> {
         policy: Policy,
         refusal: Option<Error>,
     ) -> Self {
-        let ttl = request.fixed_lease.unwrap_or(engine.settings.lease);
+        let ttl = request.lease.ttl(&engine.settings);
         let spec = LeaseSpec {
             name: name.clone(),
             holder: engine.new_holder(),
@@ -211,7 +211,7 @@ impl<'a> Waiter<'a> {
         let is_sound = number == offer.place
             && confirmation.epoch == self.engine.epoch.current()
             && confirmation.lasts(confirmation.ttl * 2 / 5)
-            && self.request.fixed_lease.is_none()
+            && !self.request.lease.is_fixed()
             && self.engine.check_deadline(self.deadline).is_ok();
         is_sound.then_some((offer.grant, confirmation))
     }
@@ -222,7 +222,7 @@ impl<'a> Waiter<'a> {
             spec: self.spec.clone(),
             purpose: self.request.purpose,
             policy: self.policy,
-            is_fixed: self.request.fixed_lease.is_some(),
+            is_fixed: self.request.lease.is_fixed(),
             streak: Streak::of_grant(number),
             confirmation,
         }

@@ -12,9 +12,9 @@ use tower::Layer;
 use super::Rejection;
 use super::naming::{Naming, Value};
 use super::rejection::Hook;
-use super::service::{Config, LockService};
+use super::service::{Config, KindChoice, LockService};
 use crate::api::Locks;
-use crate::config::{checked_lease, clamp_duration};
+use crate::config::{LeaseChoice, checked_lease, clamp_duration};
 use crate::engine::Label;
 use crate::kind::Kind;
 use crate::name::LockName;
@@ -103,8 +103,8 @@ impl LockLayer {
             namings: naming.into_iter().collect(),
             values: Vec::new(),
             label,
-            kind: Some(Kind::Plain),
-            lease: None,
+            kind: KindChoice::Always(Kind::Plain),
+            lease: LeaseChoice::Usual,
             methods: None,
             terms: LayerTerms::default(),
             accepts_passes: false,
@@ -181,15 +181,27 @@ impl LockLayer {
         self.wait(Duration::ZERO)
     }
 
-    /// Takes this layer's lock on a fixed lease that is never renewed.
+    /// Takes this layer's lock on a lease that is never renewed. A handler that runs for longer is stopped.
     ///
     /// # Panics
     ///
     /// If it is under 10 ms.
     #[track_caller]
-    pub fn lease(self, lease: Duration) -> Self {
-        let lease = checked_lease(lease);
-        self.with(|config| config.lease = Some(lease))
+    pub fn fixed_lease(self, lease: Duration) -> Self {
+        let lease = LeaseChoice::Fixed(checked_lease(lease));
+        self.with(|config| config.lease = lease)
+    }
+
+    /// Takes this layer's lock on a lease of this length in place of the [usual one](crate::Builder::lease).
+    /// It is renewed for as long as the handler runs, so it only says how long the lock outlives a crash.
+    ///
+    /// # Panics
+    ///
+    /// If it is under 10 ms.
+    #[track_caller]
+    pub fn renewed_lease(self, lease: Duration) -> Self {
+        let lease = LeaseChoice::Renewed(checked_lease(lease));
+        self.with(|config| config.lease = lease)
     }
 
     /// How long this lock, and those taken below this layer, may be held.
@@ -216,7 +228,46 @@ impl LockLayer {
         if kind != Kind::Plain {
             self.need_more_than_plain();
         }
-        self.with(|config| config.kind = Some(kind))
+        self.with(|config| config.kind = KindChoice::Always(kind))
+    }
+
+    /// Lets at most `limit` requests with one name run at once, across all replicas. The others wait in
+    /// arrival order, and get 429 if their wait runs out. See [`Acquire::permits`](crate::Acquire::permits).
+    ///
+    /// ```
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// let layer = axum_lock::LockLayer::new(&locks, "export:{header.x-tenant}").permits(3);
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// On a quorum.
+    #[track_caller]
+    pub fn permits(self, limit: u32) -> Self {
+        self.kind(Kind::Permits(limit))
+    }
+
+    /// As [`permits`](Self::permits), with a limit that a closure finds for each request. `None` is
+    /// answered with 400.
+    ///
+    /// # Panics
+    ///
+    /// On a quorum.
+    #[track_caller]
+    pub fn permits_from(
+        self,
+        limit: impl Fn(&Parts) -> Option<u32> + Send + Sync + 'static,
+    ) -> Self {
+        self.kind_by_request(move |parts| limit(parts).map(Kind::Permits))
+    }
+
+    #[track_caller]
+    fn kind_by_request(
+        self,
+        kind: impl Fn(&Parts) -> Option<Kind> + Send + Sync + 'static,
+    ) -> Self {
+        self.need_more_than_plain();
+        self.with(|config| config.kind = KindChoice::ByRequest(Arc::new(kind)))
     }
 
     /// Takes a read lock for `GET`, `HEAD` and `OPTIONS`, and a write lock for other methods.
@@ -226,8 +277,10 @@ impl LockLayer {
     /// On a quorum.
     #[track_caller]
     pub fn read_write(self) -> Self {
-        self.need_more_than_plain();
-        self.with(|config| config.kind = None)
+        self.kind_by_request(|parts| match parts.method {
+            Method::GET | Method::HEAD | Method::OPTIONS => Some(Kind::Read),
+            _ => Some(Kind::Write),
+        })
     }
 
     /// Lets a request that carries a [`Pass`](crate::Pass) re-enter that hold, here and below.

@@ -51,6 +51,12 @@ pub trait Lockable {
     fn lock_kind(&self) -> Kind {
         Kind::Plain
     }
+
+    /// Return a limit to take one of that many [permits](crate::Acquire::permits) instead of a lock.
+    fn permits(&self, request: &Parts) -> Option<u32> {
+        _ = request;
+        None
+    }
 }
 
 macro_rules! lockable_by_content {
@@ -66,6 +72,10 @@ macro_rules! lockable_by_content {
 
             fn lock_kind(&self) -> Kind {
                 T::lock_kind(self)
+            }
+
+            fn permits(&self, request: &Parts) -> Option<u32> {
+                T::permits(self, request)
             }
         }
     )+};

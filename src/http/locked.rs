@@ -15,6 +15,7 @@ use super::context::Context;
 use super::lockable::{Lockable, UNNAMED};
 use crate::engine::{Label, LockRequest};
 use crate::error::Error;
+use crate::kind::Kind;
 use crate::scope::{Guard, Owner};
 
 /// Extracts `T`, then takes the locks that it names.
@@ -91,7 +92,11 @@ impl<T: Lockable> Locked<T> {
             );
             return Err(Rejection::wiring(&parts.extensions, fix));
         }
-        wanted.kind = value.lock_kind();
+        wanted.set_kind(
+            value
+                .permits(parts)
+                .map_or_else(|| value.lock_kind(), Kind::Permits),
+        );
         Ok(Self(value, context.lock(&wanted, Guard::clone).await?))
     }
 }

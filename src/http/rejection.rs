@@ -9,6 +9,7 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{Extensions, HeaderValue, StatusCode};
 
 use super::grpc::{self, Code};
+use crate::api::OnceError;
 use crate::error::Error;
 
 pub(super) const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
@@ -68,6 +69,8 @@ impl Rejection {
         match self {
             Self::Lock(Error::Busy) => (StatusCode::CONFLICT, "busy"),
             Self::Lock(Error::Unavailable(_)) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            Self::Lock(Error::NoPermit) => (StatusCode::TOO_MANY_REQUESTS, "no_permit"),
+            Self::Lock(Error::NoResult(_)) => (StatusCode::INTERNAL_SERVER_ERROR, "no_result"),
             Self::Lock(Error::Lost) => (StatusCode::SERVICE_UNAVAILABLE, "lost"),
             Self::Lock(Error::ShuttingDown) => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             Self::Lock(Error::TooManyWaiters) => {
@@ -191,6 +194,15 @@ impl IntoResponse for Rejection {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         Rejection::Lock(self).into_response()
+    }
+}
+
+impl<E: IntoResponse> IntoResponse for OnceError<E> {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Work(error) => error.into_response(),
+            Self::Lock(error) => error.into_response(),
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! The service that `LockLayer` makes.
 
+use std::fmt;
 use std::sync::Arc;
 use std::task::{self, Poll};
-use std::time::Duration;
 
 use axum::BoxError;
 use axum::body::Body;
@@ -21,6 +21,7 @@ use super::params::is_unrouted;
 use super::rejection::Hook;
 use super::{Rejection, ResponseFuture};
 use crate::api::Locks;
+use crate::config::LeaseChoice;
 use crate::engine::{Label, LockRequest};
 use crate::kind::Kind;
 use crate::name::unquote;
@@ -43,13 +44,29 @@ pub(super) struct Config {
     pub(super) namings: Vec<Naming>,
     pub(super) values: Vec<Value>,
     pub(super) label: Label,
-    /// `None` reads for safe methods, and writes for the rest.
-    pub(super) kind: Option<Kind>,
-    pub(super) lease: Option<Duration>,
+    pub(super) kind: KindChoice,
+    pub(super) lease: LeaseChoice,
     pub(super) methods: Option<Vec<Method>>,
     pub(super) terms: LayerTerms,
     pub(super) accepts_passes: bool,
     pub(super) hook: Option<Hook>,
+}
+
+type KindFn = dyn Fn(&Parts) -> Option<Kind> + Send + Sync;
+
+#[derive(Clone)]
+pub(super) enum KindChoice {
+    Always(Kind),
+    ByRequest(Arc<KindFn>),
+}
+
+impl fmt::Debug for KindChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Always(kind) => fmt::Debug::fmt(kind, f),
+            Self::ByRequest(_) => f.write_str("ByRequest"),
+        }
+    }
 }
 
 macro_rules! inner_accessors {
@@ -173,14 +190,13 @@ impl Config {
             }
         })?;
         let mut wanted = LockRequest::new(&self.locks.engine.settings, names, self.label.clone());
-        let by_method = || {
-            if matches!(parts.method, Method::GET | Method::HEAD | Method::OPTIONS) {
-                Kind::Read
-            } else {
-                Kind::Write
-            }
-        };
-        (wanted.kind, wanted.fixed_lease) = (self.kind.unwrap_or_else(by_method), self.lease);
+        wanted.lease = self.lease;
+        wanted.set_kind(match &self.kind {
+            KindChoice::Always(kind) => *kind,
+            KindChoice::ByRequest(kind) => kind(parts).ok_or_else(|| {
+                Rejection::BadName("the request lacks what gives its number of permits".to_owned())
+            })?,
+        });
         Ok(wanted)
     }
 }

@@ -8,7 +8,7 @@ pub(super) enum Piece {
     Param(String),
     Header(HeaderName),
     Query(String),
-    /// Object keys and array indexes, apart by dots.
+    /// Object keys and array indexes, separated by dots.
     Json(String),
 }
 

@@ -236,6 +236,12 @@ impl Scope {
             .unwrap_or_default()
     }
 
+    /// Whether code in this scope runs inside a hold on `name`.
+    pub(super) fn encloses(&self, name: &LockName) -> bool {
+        self.chain_of_owner()
+            .any(|scope| scope.kept.lock().names.contains(name))
+    }
+
     /// How code in this scope that names no owner enters `name`.
     pub(super) fn reentry(&self, name: &LockName, kind: Kind) -> Result<Reentry, Error> {
         for scope in self.chain_of_owner() {

@@ -12,7 +12,7 @@ use super::owner::Owner;
 use super::pass::Pass;
 use crate::engine::{HoldMeter, Purpose, Release};
 use crate::error::Error;
-use crate::name::LockName;
+use crate::name::{LockName, Space};
 
 /// Holds one or more locks until it is dropped. Dropping queues the release and does not block.
 ///
@@ -92,7 +92,7 @@ impl Guard {
         let name = name.into();
         self.locks
             .iter()
-            .find(|held| held.lease.name == name)
+            .find(|held| Space::of(&held.lease.name).1 == name.as_str())
             .map(|held| held.fence)
     }
 
@@ -136,7 +136,7 @@ impl Guard {
     ///
     /// # Errors
     ///
-    /// If the lock is lost, Redis is unavailable, or the deployment is a quorum.
+    /// If the lock is lost, Redis is unavailable, the deployment is a quorum, or this is a permit.
     pub async fn pass(&self) -> Result<Pass, Error> {
         let engine = self.owner.engine();
         let entries = self

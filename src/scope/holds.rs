@@ -150,6 +150,10 @@ impl Holds {
         Arc::ptr_eq(self.0[at].lease.as_ref()?, lease).then_some(at)
     }
 
+    pub(super) fn has(&self, name: &LockName) -> bool {
+        self.position(name).is_ok()
+    }
+
     pub(super) fn enter(
         &mut self,
         name: &LockName,
@@ -175,7 +179,7 @@ impl Holds {
         };
         if lease.purpose == Purpose::Claim {
             return Err(Error::Unsupported(
-                "one request is under the same IdempotencyLayer twice",
+                "this would wait for itself: it is inside a `once` with the same key, or under the same IdempotencyLayer twice",
             ));
         }
         if entrant.is_exclusive && !held_as.is_exclusive() && entrant.reentry != Reentry::Never {

@@ -9,6 +9,7 @@
 //! holder, even if a guard of the same request has the name.
 
 mod budget;
+mod caller;
 mod chain;
 mod guard;
 mod holds;
@@ -18,10 +19,11 @@ mod pass;
 mod supervise;
 mod take;
 
+pub(crate) use self::caller::take_for_caller;
 pub(crate) use self::chain::{Guards, LayerTerms, Scope};
 pub use self::guard::Guard;
 pub(crate) use self::once::{Claim, Claimed, Progress, forget, look_up};
 pub use self::owner::Owner;
 pub use self::pass::Pass;
-pub(crate) use self::supervise::{run, supervise};
+pub(crate) use self::supervise::{inside, run, supervise};
 pub(crate) use self::take::{Asker, take};

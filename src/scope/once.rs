@@ -11,7 +11,7 @@ use crate::backoff::Backoff;
 use crate::engine::{AcquireError, Engine, Label, LockRequest, Purpose, within};
 use crate::error::Error;
 use crate::kind::Kind;
-use crate::name::{LockName, RESERVED};
+use crate::name::Space;
 use crate::store::{Failure, LeaseSpec, Pending, Recording};
 
 /// The longest pause between attempts to store a record.
@@ -39,12 +39,8 @@ pub(crate) enum Progress {
     Recorded(Bytes),
 }
 
-fn record_name(id: &str) -> LockName {
-    format!("{RESERVED}once:{id}").into()
-}
-
 pub(crate) async fn look_up(engine: &Engine, id: &str) -> Result<Progress, Error> {
-    let name = record_name(id);
+    let name = Space::Request.name_for(id);
     match engine.store.inspect(name.clone()).await {
         Ok(Some(_)) => return Ok(Progress::Claimed),
         Ok(None) | Err(Failure::NotALock) => {}
@@ -56,7 +52,7 @@ pub(crate) async fn look_up(engine: &Engine, id: &str) -> Result<Progress, Error
 
 /// Deletes a record, and returns whether there was one.
 pub(crate) async fn forget(engine: &Engine, id: &str) -> Result<bool, Error> {
-    Ok(engine.store.forget(record_name(id)).await?)
+    Ok(engine.store.forget(Space::Request.name_for(id)).await?)
 }
 
 impl Scope {
@@ -68,7 +64,7 @@ impl Scope {
         label: Label,
     ) -> Result<Claimed, Error> {
         let settings = &self.owner.engine().settings;
-        let mut request = LockRequest::new(settings, [record_name(id)], label);
+        let mut request = LockRequest::new(settings, [Space::Request.name_for(id)], label);
         (request.purpose, request.wait) = (Purpose::Claim, Some(wait));
         match self.take_for_layer(&request).await {
             Ok(guard) => Ok(Claimed::First(Claim {
@@ -82,6 +78,15 @@ impl Scope {
 }
 
 impl Claim {
+    /// `guard` must be that of a request whose purpose is a claim.
+    pub(crate) fn new(guard: Guard) -> Self {
+        let longest_hold = guard.owner().engine().settings.longest_hold;
+        Self {
+            guard,
+            longest_hold,
+        }
+    }
+
     pub(crate) fn fence(&self) -> i64 {
         self.guard.fence()
     }
@@ -191,7 +196,7 @@ impl Attempts {
             }
             tracing::warn!(
                 bytes = self.record.len(),
-                "Redis cannot take a response, so only the fact that its work was done is recorded"
+                "Redis cannot take a response or a result, so only the fact that its work was done is recorded"
             );
             self.record = self.brief.clone();
         }
@@ -210,7 +215,7 @@ impl Drop for Done {
             while !attempts.attempt().await {
                 if Instant::now() >= give_up {
                     return tracing::error!(
-                        "a finished request could not be recorded, so it may run again"
+                        "finished work could not be recorded, so it may run again"
                     );
                 }
                 sleep(backoff.next(MAX_RECORD_PAUSE)).await;

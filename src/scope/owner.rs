@@ -153,6 +153,11 @@ impl Owner {
         self.engine().forget(&held.lease);
     }
 
+    /// Whether it holds the name, or one of its branches is taking it.
+    pub(super) fn has(&self, name: &LockName) -> bool {
+        self.0.holds.lock().has(name)
+    }
+
     pub(crate) fn is_holding(&self) -> bool {
         self.0.holds.lock().leases().next().is_some()
     }

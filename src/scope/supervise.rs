@@ -30,25 +30,32 @@ pub(crate) async fn supervise<F: Future>(
     .await
 }
 
-/// Runs `work` in a scope that holds `guard`'s locks, and then releases them.
+/// Runs `work` in a scope that holds `guard`'s locks. It is dropped if one of them is lost.
+pub(crate) async fn inside<F: Future>(
+    guard: &Guard,
+    work: impl FnOnce() -> F,
+) -> Result<F::Output, Error> {
+    let scope = Scope::for_run(guard);
+    let work = pin!(scope.around(async { work().await }));
+    supervise(
+        guard.owner(),
+        || guard.is_lost() && !scope.is_tolerant(),
+        work,
+    )
+    .await
+}
+
+/// Runs `work` [`inside`] `guard`'s locks, and then releases them.
 pub(crate) async fn run<F: Future>(
     guard: Guard,
     work: impl FnOnce(Guard) -> F,
 ) -> Result<F::Output, Error> {
-    let scope = Scope::for_run(&guard);
     // The work is dropped before the guard, here and if this future is dropped.
-    let result = {
-        let work = pin!(scope.around(async { work(guard.clone()).await }));
-        supervise(
-            guard.owner(),
-            || guard.is_lost() && !scope.is_tolerant(),
-            work,
-        )
-        .await
-    };
+    let output = inside(&guard, || work(guard.clone())).await?;
     // A job's process may exit as soon as this returns, and must not leave its lock behind.
-    if result.is_ok() && scope.budget().is_none() {
+    let scope = Scope::current(guard.owner().engine());
+    if scope.is_none_or(|scope| scope.budget().is_none()) {
         guard.release().await;
     }
-    result
+    Ok(output)
 }

@@ -24,6 +24,7 @@ use crate::engine::{
     AcquireError, Deadline, Engine, LockRequest, MAX_ASK_PAUSE, Purpose, WaitMeter, within,
 };
 use crate::error::Error;
+use crate::kind::Kind;
 use crate::name::LockName;
 
 /// Who asks.
@@ -43,6 +44,11 @@ pub(crate) async fn take(request: &LockRequest, asker: Asker<'_>) -> Result<Guar
     let span = tracing::debug_span!("lock", ?names, kind = %request.kind);
     let taking = Taking::new(request, asker);
     let mut result = taking.take_all().instrument(span).await;
+    if let (Err(AcquireError::Refused(error @ Error::Busy)), Kind::Permits(_)) =
+        (&mut result, request.kind)
+    {
+        *error = Error::NoPermit;
+    }
     match &mut result {
         Ok(guard) => guard.meter = meter.granted(names, guard.fence()),
         Err(AcquireError::Recorded(_)) => meter.replayed(),
@@ -145,7 +151,7 @@ impl<'a> Taking<'a> {
         };
         // A claim's wait may be long so as to outlast the first run, which is no reason to sit out
         // a long outage.
-        if self.request.purpose == Purpose::Claim {
+        if self.request.purpose == Purpose::Claim && deadline.end.is_some() {
             deadline.long_outage = deadline
                 .long_outage
                 .max(Instant::now().checked_sub(settings.wait));
@@ -160,13 +166,13 @@ impl<'a> Taking<'a> {
 
     fn check(&self) -> Result<(), Error> {
         let (engine, request) = (self.engine(), self.request);
+        if request.lease.ttl(&engine.settings) < MIN_LEASE {
+            return Err(Error::Unsupported(LEASE_TOO_SHORT));
+        }
         if request.purpose == Purpose::Claim {
             return Ok(());
         }
         engine.check_kind(request.kind)?;
-        if request.fixed_lease.is_some_and(|lease| lease < MIN_LEASE) {
-            return Err(Error::Unsupported(LEASE_TOO_SHORT));
-        }
         let mut count = request.names.len();
         if self.asker.scope.and_then(Scope::budget).is_some() {
             count += self.asker.owner.count_besides(&request.names);
@@ -178,9 +184,12 @@ impl<'a> Taking<'a> {
             return Err(Error::EmptyName);
         }
         request
-            .names
-            .iter()
-            .try_for_each(|name| engine.check_name(name))
+            .given_names()
+            .try_for_each(|name| engine.check_name(name))?;
+        if request.kind == Kind::Permits(0) {
+            return Err(Error::NoPermit);
+        }
+        Ok(())
     }
 
     async fn take_all(&self) -> Result<Guard, AcquireError> {
@@ -285,6 +294,10 @@ impl<'a> Taking<'a> {
     fn detect_deadlock<'b>(&'b self, name: &'b LockName) -> Option<BoxFuture<'b, Error>> {
         if self.asker.names_owner {
             return Some(Box::pin(self.outwait_other_branch()));
+        }
+        // Another branch of this task may have a claim or one of several permits for any time.
+        if self.request.purpose == Purpose::Claim || self.request.kind.permit_limit() > Some(1) {
+            return None;
         }
         let engine = self.engine();
         // A guard further up the call stack was taken before this wait began.

@@ -47,6 +47,10 @@ struct State {
     names: BTreeMap<&'static str, Name>,
     /// The idempotency keys whose work has been recorded for certain.
     finished: Vec<u8>,
+    /// The holders of the names that `jobs.rs` uses, which are judged by their number alone.
+    counted: BTreeMap<&'static str, Vec<Weak<Guard>>>,
+    /// When each tick that has started was due, in milliseconds.
+    ticks: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -184,6 +188,38 @@ impl Checker {
     /// Notes that a name has been in use until now.
     pub(super) fn uses(&self, name: &'static str) {
         self.with(name, |name| name.last_used = Some(Instant::now()));
+    }
+
+    /// As [`Self::enters`], for a name that may have `limit` holders.
+    pub(super) fn enters_among(
+        &self,
+        name: &'static str,
+        limit: usize,
+        guard: Guard,
+    ) -> Arc<Guard> {
+        let guard = Arc::new(guard);
+        let mut state = self.state.lock();
+        let holders = state.counted.entry(name).or_default();
+        holders.push(Arc::downgrade(&guard));
+        holders.retain(|holder| holder.upgrade().is_some_and(|holder| !holder.is_lost()));
+        let count = holders.len();
+        drop(state);
+        self.note(format_args!("{name} has {count} holders"));
+        self.require(count <= limit, format_args!("{name} has too many holders"));
+        guard
+    }
+
+    /// Returns the latest tick that had started before this one.
+    pub(super) fn starts_tick(&self, tick: u64) -> Option<u64> {
+        self.note(format_args!("tick {tick} runs"));
+        let ticks = &mut self.state.lock().ticks;
+        let latest = ticks.iter().max().copied();
+        ticks.push(tick);
+        latest
+    }
+
+    pub(super) fn ticks_run(&self) -> usize {
+        self.state.lock().ticks.len()
     }
 
     pub(super) fn starts_once(&self, key: u8) {

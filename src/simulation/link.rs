@@ -50,6 +50,8 @@ enum Message {
 
 pub(super) struct Link {
     network: Network,
+    /// When it was made, and what its wall clock said then. Those of two processes differ by seconds.
+    made: (Instant, Duration),
     outbox: mpsc::UnboundedSender<(Instant, Message)>,
 }
 
@@ -81,7 +83,15 @@ impl Link {
                 wire.deliver(message);
             }
         });
-        Self { network, outbox }
+        let made = (
+            Instant::now(),
+            Duration::from_millis(fastrand::u64(1_000_000..1_003_000)),
+        );
+        Self {
+            network,
+            made,
+            outbox,
+        }
     }
 
     fn send(&self, message: Message) {
@@ -176,6 +186,10 @@ impl Backend for Link {
 
     fn list<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Page, Error>> {
         Box::pin(async { Err(Error::Unsupported("the simulation lists nothing")) })
+    }
+
+    fn unix_time(&self) -> Duration {
+        self.made.1 + self.made.0.elapsed()
     }
 
     fn health(&self) -> Result<(), Cause> {

@@ -5,6 +5,7 @@
 //! `integration/simulate` runs other seeds than the usual ones.
 
 mod checker;
+mod jobs;
 mod link;
 mod order;
 mod server;

@@ -32,15 +32,18 @@ impl Server {
 
     pub(super) fn run(&self, command: &Command) -> Outcome {
         let (mut state, now) = (self.0.lock(), Instant::now());
-        if matches!(command.op, Op::Acquire(_) | Op::Claim) && Some(now) < state.closed_until {
+        if matches!(command.op, Op::Acquire(_) | Op::Claim | Op::ReadMark)
+            && Some(now) < state.closed_until
+        {
             return Err(Failure::NotSent(Cause::new(
                 "the server has just restarted",
             )));
         }
-        let (mut answer, signal) = state.model.run(command, now);
-        if let Some(signal) = signal
-            && let Some(subscribers) = state.subscribers.get(&command.name)
-        {
+        let (mut answer, signals) = state.model.run(command, now);
+        for signal in signals {
+            let Some(subscribers) = state.subscribers.get(&command.name) else {
+                break;
+            };
             subscribers
                 .values()
                 .for_each(|subscriber| subscriber(signal));
@@ -85,6 +88,8 @@ impl Server {
         let (mut state, now) = (self.0.lock(), Instant::now());
         if state.model.held(now).next().is_some() {
             Some("a lock")
+        } else if state.model.has_permits_in_use(now) {
+            Some("a permit")
         } else if state.model.has_waiters(now) {
             Some("a place in a line")
         } else if state

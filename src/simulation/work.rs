@@ -32,22 +32,25 @@ pub(super) struct Caller {
     /// The index of the name that most of this seed's work is on.
     pub(super) favourite: usize,
     pub(super) may_lose_records: bool,
+    pub(super) has_restarts: bool,
 }
 
-fn millis(range: std::ops::Range<u64>) -> Duration {
+pub(super) fn millis(range: std::ops::Range<u64>) -> Duration {
     Duration::from_millis(fastrand::u64(range))
 }
 
 impl Caller {
     pub(super) async fn work(self, steps: usize) {
         for _ in 0..steps {
-            match fastrand::u8(..12) {
+            match fastrand::u8(..15) {
                 0..5 => self.job().await,
                 5..7 => self.impatient_job().await,
                 7 => self.set().await,
                 8 => self.nested().await,
                 9 => self.request().await,
-                _ => self.once().await,
+                10 | 11 => self.once().await,
+                12 => self.stored_result().await,
+                _ => self.permits().await,
             }
             if fastrand::bool() {
                 sleep(millis(0..60)).await;

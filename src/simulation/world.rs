@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::checker::{Checker, Report};
 use super::link::{Link, Network};
@@ -102,7 +103,8 @@ async fn run() -> Report {
     let members: Vec<_> = (0..fastrand::usize(2..=3)).map(start).collect();
 
     let favourite = fastrand::usize(..3);
-    let mut callers = Vec::new();
+    let has_jobs = fastrand::u8(..8) == 0;
+    let (mut callers, mut jobs) = (Vec::new(), Vec::new());
     for (id, member) in members.iter().enumerate() {
         // One member of a quorum can show a record that the majority has yet to take.
         let may_lose_records = has_restarts || servers.len() > 1;
@@ -112,7 +114,13 @@ async fn run() -> Report {
             checker: checker.clone(),
             favourite,
             may_lose_records,
+            has_restarts,
         };
+        if has_jobs {
+            let (ticking, leading) = (caller.clone().tick(), caller.clone().lead());
+            jobs.push(tokio::spawn(member.process.clone().run(ticking)));
+            jobs.push(tokio::spawn(member.process.clone().run(leading)));
+        }
         for _ in 0..fastrand::usize(1..=3) {
             callers.push((
                 id,
@@ -154,6 +162,17 @@ async fn run() -> Report {
             matches!(ended, Ok(Ok(()))),
             format_args!("a caller of process {id} did not end"),
         );
+    }
+    if has_jobs {
+        let (before, patience) = (
+            checker.ticks_run(),
+            Instant::now() + Duration::from_secs(120),
+        );
+        while checker.ticks_run() < before + 8 && Instant::now() < patience {
+            sleep(Duration::from_millis(100)).await;
+        }
+        checker.require(Instant::now() < patience, "the ticks have stopped");
+        jobs.iter().for_each(JoinHandle::abort);
     }
     // With no faults this is less than a lease or a place lasts, so nothing may be left to expire.
     let settling = if has_faults {

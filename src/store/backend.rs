@@ -1,6 +1,7 @@
 //! What the in-memory store, a Redis deployment and a quorum have in common.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
@@ -63,6 +64,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// Whether a release is still on its way.
     fn owes_releases(&self) -> bool {
         false
+    }
+
+    /// The time by which periodic jobs are due. A store that serves tests has it follow tokio's clock.
+    fn unix_time(&self) -> Duration {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
     }
 
     fn capabilities(&self) -> Capabilities {

@@ -108,6 +108,11 @@ pub(crate) enum Op {
     Forget,
     /// Answers `Granted` with a number that is above `floor` and every earlier grant's.
     Fence { floor: u64 },
+    /// Answers `Mark` with the name's mark, or 0. It decides who may run, so it is refused whenever
+    /// an acquire would be.
+    ReadMark,
+    /// Makes the name's mark at least this, and keeps it for `ttl`.
+    RaiseMark(u64),
     /// Answers `Held` or `NotHeld`.
     Inspect,
     /// Frees the lock, whoever holds it.
@@ -182,6 +187,7 @@ pub(crate) enum Answer {
         size: usize,
     },
     NoRoom,
+    Mark(u64),
     /// At least this many processes watch the name.
     Released {
         listeners: u32,

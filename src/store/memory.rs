@@ -1,7 +1,7 @@
 //! The in-memory store, for one process. It answers each command before `submit` returns.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use ahash::HashMap;
 use futures_util::future::BoxFuture;
@@ -21,7 +21,11 @@ const MAX_RECORD_BYTES: usize = 1 << 30;
 const PAGE_SIZE: usize = 200;
 const DOWN: &str = "the in-memory store has been set to be down";
 
-pub(crate) struct MemoryStore(Mutex<Tables>);
+pub(crate) struct MemoryStore {
+    tables: Mutex<Tables>,
+    /// When it was made, by tokio's clock and since the Unix epoch.
+    made: (Instant, Duration),
+}
 
 struct Tables {
     model: Model,
@@ -35,21 +39,25 @@ impl MemoryStore {
     pub(crate) fn new() -> Self {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let model = Model::new(since_epoch.as_micros() as u64);
-        Self(Mutex::new(Tables {
+        let tables = Tables {
             model,
             down_since: None,
             listeners: HashMap::default(),
-        }))
+        };
+        Self {
+            tables: Mutex::new(tables),
+            made: (Instant::now(), since_epoch),
+        }
     }
 
     pub(crate) fn set_down(&self, is_down: bool) {
-        let since = &mut self.0.lock().down_since;
+        let since = &mut self.tables.lock().down_since;
         *since = is_down.then(|| since.unwrap_or_else(Instant::now));
     }
 
     fn run(&self, command: &Command) -> Outcome {
         let now = Instant::now();
-        let mut tables = self.0.lock();
+        let mut tables = self.tables.lock();
         // Redis would get these when it is back, and until then nobody can tell the difference.
         let is_retried = matches!(command.op, Op::Release(_) | Op::Downgrade);
         if tables.down_since.is_some() {
@@ -70,11 +78,11 @@ impl MemoryStore {
                 recorded => Ok(recorded),
             };
         }
-        let (answer, signal) = tables.model.run(command, now);
-        if let Some(signal) = signal
-            && let Some(listener) = tables.listeners.get(&command.name)
-        {
-            listener.hear(signal);
+        let (answer, signals) = tables.model.run(command, now);
+        for signal in signals {
+            if let Some(listener) = tables.listeners.get(&command.name) {
+                listener.hear(signal);
+            }
         }
         Ok(answer)
     }
@@ -86,13 +94,13 @@ impl Backend for MemoryStore {
     }
 
     fn watch(&self, name: &LockName, listener: Arc<dyn Listener>) {
-        let mut tables = self.0.lock();
+        let mut tables = self.tables.lock();
         listener.hear(Signal::Listening);
         tables.listeners.insert(name.clone(), listener);
     }
 
     fn unwatch(&self, name: &LockName) {
-        self.0.lock().listeners.remove(name);
+        self.tables.lock().listeners.remove(name);
     }
 
     /// The cursor is the last name of the page before.
@@ -100,7 +108,7 @@ impl Backend for MemoryStore {
         if let Err(cause) = self.health() {
             return Box::pin(std::future::ready(Err(Error::Unavailable(cause))));
         }
-        let (tables, now) = (self.0.lock(), Instant::now());
+        let (tables, now) = (self.tables.lock(), Instant::now());
         let is_listed =
             |name: &&LockName| name.as_str() > cursor && !name.as_str().starts_with(RESERVED);
         let mut names: Vec<_> = tables.model.held(now).filter(is_listed).collect();
@@ -118,13 +126,19 @@ impl Backend for MemoryStore {
     }
 
     fn health(&self) -> Result<(), Cause> {
-        match self.0.lock().down_since {
+        match self.tables.lock().down_since {
             Some(_) => Err(Cause::new(DOWN)),
             None => Ok(()),
         }
     }
 
+    /// A test that has paused tokio's clock moves that one ahead of the system's.
+    fn unix_time(&self) -> Duration {
+        let system = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        system.max(self.made.1 + self.made.0.elapsed())
+    }
+
     fn outage(&self, _name: &LockName) -> Option<(Instant, Cause)> {
-        Some((self.0.lock().down_since?, Cause::new(DOWN)))
+        Some((self.tables.lock().down_since?, Cause::new(DOWN)))
     }
 }

@@ -38,9 +38,11 @@ struct Tally {
     yes: usize,
     no: usize,
     failed: usize,
+    /// How many have no record to fetch.
+    absent: usize,
     /// A member had no room for a record.
     is_full: bool,
-    /// The greatest grant, or else the last agreeing answer.
+    /// The greatest grant or mark, or else the last agreeing answer.
     agreed: Option<Answer>,
     failure: Option<Failure>,
     granters: Vec<usize>,
@@ -97,13 +99,17 @@ impl Quorum {
                     };
                 }
                 // One member's record is enough, so a fetch hears them all.
-                Ok(Answer::NotHeld) if matches!(op, Op::Fetch { .. }) => {}
+                Ok(Answer::NotHeld) if matches!(op, Op::Fetch { .. }) => tally.absent += 1,
                 Ok(Answer::Busy(_) | Answer::NotHeld) => tally.no += 1,
                 Ok(Answer::NoRoom) => {
                     tally.failed += 1;
                     tally.is_full = true;
                 }
                 Ok(Answer::Granted(fence, _)) if matches!(tally.agreed, Some(Answer::Granted(top, _)) if top > fence) =>
+                {
+                    tally.yes += 1;
+                }
+                Ok(Answer::Mark(mark)) if matches!(tally.agreed, Some(Answer::Mark(top)) if top > mark) =>
                 {
                     tally.yes += 1;
                 }
@@ -149,7 +155,7 @@ impl Quorum {
             _ if matches!(command.op, Op::Record(_)) && tally.no < self.majority() => {
                 Err(no_majority(tally.failure))
             }
-            _ if tally.yes + tally.no >= self.majority() => Ok(Answer::NotHeld),
+            _ if tally.yes + tally.no + tally.absent >= self.majority() => Ok(Answer::NotHeld),
             _ => Err(no_majority(tally.failure)),
         };
         if acquiring && !matches!(outcome, Ok(Answer::Granted(..))) {
@@ -297,6 +303,12 @@ impl Backend for Quorum {
             .filter(|member| !member.owes_releases())
             .count()
             < self.majority()
+    }
+
+    fn unix_time(&self) -> Duration {
+        self.members
+            .first()
+            .map_or(Duration::ZERO, |member| member.unix_time())
     }
 
     fn capabilities(&self) -> Capabilities {

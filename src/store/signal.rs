@@ -1,6 +1,11 @@
 //! What a store tells the processes that wait for a name. Any signal may be lost, late or repeated.
 
+use smallvec::SmallVec;
+
 use super::command::Holder;
+
+/// What one command gives rise to.
+pub(crate) type Signals = SmallVec<[Signal; 1]>;
 
 pub(crate) trait Listener: Send + Sync {
     /// It may be called under the store's own mutexes, so it must be brief and must not call back.

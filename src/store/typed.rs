@@ -224,6 +224,30 @@ impl Store {
         self.call(Command::on(name, Op::Forget), was_there)
     }
 
+    pub(crate) fn read_mark(&self, name: LockName) -> Pending<u64> {
+        self.call(Command::on(name, Op::ReadMark), |answer| match answer {
+            Answer::Mark(mark) => Some(mark),
+            _ => None,
+        })
+    }
+
+    /// This is sent even if its reply is dropped.
+    pub(crate) fn raise_mark(&self, name: LockName, mark: u64, keep: Duration) -> Pending<()> {
+        let (sender, receiver) = oneshot::channel();
+        let command = Command {
+            ttl: keep,
+            ..Command::on(name, Op::RaiseMark(mark))
+        };
+        self.0.submit(
+            command,
+            Reply::callback(move |outcome| drop(sender.send(outcome))),
+        );
+        Pending {
+            receiver,
+            read: |answer| matches!(answer, Answer::Done).then_some(()),
+        }
+    }
+
     /// Makes the number of every later grant of `name` greater than `floor`.
     pub(crate) fn raise_counter(&self, name: LockName, floor: u64) -> Pending<()> {
         self.call(Command::on(name, Op::Fence { floor }), |answer| {

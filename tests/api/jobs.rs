@@ -58,14 +58,14 @@ async fn bad_orders_are_refused_at_once() {
         Err(Error::TooManyNames(64))
     ));
     assert!(matches!(
-        locks.lock("x").lease(Duration::ZERO).await,
+        locks.lock("x").fixed_lease(Duration::ZERO).await,
         Err(Error::Unsupported(_))
     ));
     assert!(
         locks
             .lock("x".repeat(512))
             .wait(Duration::MAX)
-            .lease(Duration::MAX)
+            .fixed_lease(Duration::MAX)
             .await
             .is_ok()
     );
@@ -123,7 +123,7 @@ fn the_watchdog_stays_on_the_runtime_that_made_the_locks() {
     main.block_on(async {
         let guard = locks
             .lock("x")
-            .lease(Duration::from_millis(100))
+            .fixed_lease(Duration::from_millis(100))
             .await
             .unwrap();
         assert!(timeout(secs(30), locks.lock("x")).await.is_ok() && guard.is_lost());

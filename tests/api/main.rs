@@ -6,10 +6,13 @@ mod connections;
 mod idempotency;
 mod jobs;
 mod naming;
+mod once;
 mod operations;
 mod payloads;
+mod permits;
 mod recording;
 mod reentry;
+mod schedules;
 #[cfg(feature = "webhooks")]
 mod senders;
 mod streams;

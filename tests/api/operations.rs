@@ -87,7 +87,7 @@ async fn metrics_are_labelled_by_template_and_never_by_id() {
         .route(
             "/{id}",
             gate.handler()
-                .layer(axum_lock::LockLayer::new(&locks, "res:{id}").lease(secs(20))),
+                .layer(axum_lock::LockLayer::new(&locks, "res:{id}").fixed_lease(secs(20))),
         )
         .route(
             "/pay",

@@ -176,7 +176,11 @@ async fn a_guard_inside_a_guard_is_an_error_that_names_both() {
 #[tokio::test(start_paused = true)]
 async fn run_stops_its_work_when_the_lock_is_lost() {
     let locks = Locks::in_memory();
-    let result = locks.lock("a").lease(secs(1)).run(|_| sleep(secs(5))).await;
+    let result = locks
+        .lock("a")
+        .fixed_lease(secs(1))
+        .run(|_| sleep(secs(5)))
+        .await;
     assert!(matches!(result, Err(Error::Lost)));
     assert!(!locks.is_locked("a").await.unwrap());
 }

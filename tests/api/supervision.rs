@@ -122,7 +122,7 @@ async fn the_longest_hold_and_the_waiter_limit_both_act() {
 #[tokio::test(start_paused = true)]
 async fn a_lost_lock_drops_the_handler_before_a_successor_starts() {
     let locks = Locks::in_memory();
-    let (app, gate) = gated(LockLayer::new(&locks, "res").lease(secs(2)));
+    let (app, gate) = gated(LockLayer::new(&locks, "res").fixed_lease(secs(2)));
     let request = tokio::spawn(app.ask("POST /1"));
     gate.until_runs((1, 0)).await;
     let _successor = locks.lock("res").await.unwrap();
@@ -136,7 +136,7 @@ async fn a_handler_may_continue_after_a_loss() {
     let locks = Locks::in_memory();
     let handler = async |guard: Guard| guard.lost().await;
     let layer = LockLayer::new(&locks, "res")
-        .lease(secs(2))
+        .fixed_lease(secs(2))
         .continue_if_lost();
     let app = Router::new()
         .route("/", post(handler).layer(layer))
@@ -265,7 +265,7 @@ async fn taking_a_lost_name_again_does_not_hide_the_loss() {
         tokio::task::yield_now().await;
     }
     let locks = Locks::in_memory();
-    let layer = LockLayer::new(&locks, "res").lease(std::time::Duration::from_millis(50));
+    let layer = LockLayer::new(&locks, "res").fixed_lease(std::time::Duration::from_millis(50));
     let app = Router::new()
         .route("/", post(handler).layer(layer))
         .with_state(locks);

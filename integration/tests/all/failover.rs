@@ -280,7 +280,7 @@ async fn a_quorum_needs_a_majority_and_waits_for_no_more() {
 
     links[1].cut();
     within(SOON, "the loss", guard.lost()).await;
-    assert_unavailable(locks.lock("y").lease(ms(60_000)).no_wait().await);
+    assert_unavailable(locks.lock("y").fixed_lease(ms(60_000)).no_wait().await);
     eventually("the failed attempt is undone", async || {
         !deployment.nodes[2].run::<bool>("EXISTS lock:y")
     })
@@ -343,7 +343,11 @@ async fn changes_of_master_under_load_leave_no_name_stuck() {
         let (locks, log) = (locks.clone(), log.clone());
         tasks.spawn(async move {
             loop {
-                let guard = locks.lock(("n", index % 32)).lease(LEASE).await.unwrap();
+                let guard = locks
+                    .lock(("n", index % 32))
+                    .fixed_lease(LEASE)
+                    .await
+                    .unwrap();
                 log.hold(&guard, false, async {}).await;
             }
         });

@@ -112,7 +112,7 @@ async fn a_grant_that_arrives_after_its_lease_is_not_used() {
     let (_server, proxy) = proxied().await;
     let locks = connect(proxy.url()).await;
     proxy.delay(ms(400));
-    let result = locks.lock("x").lease(ms(300)).wait(ms(1500)).await;
+    let result = locks.lock("x").fixed_lease(ms(300)).wait(ms(1500)).await;
     assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
 }
 

@@ -11,6 +11,7 @@ mod idempotency;
 mod installing;
 mod isolation;
 mod java;
+mod jobs;
 mod limits;
 mod logins;
 mod model;

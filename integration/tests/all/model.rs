@@ -111,7 +111,7 @@ async fn run(seed: u64, clients: &[Locks]) {
                 let expiring = owners[owner]
                     .lock(name)
                     .kind(kind)
-                    .lease(ms(100))
+                    .fixed_lease(ms(100))
                     .wait(SOON)
                     .await
                     .expect(&context);

@@ -61,7 +61,7 @@ async fn after_an_empty_restart_the_holder_stops_before_the_waiter_starts() {
     let (a, b) = (connect(server.url()).await, connect(server.url()).await);
     let holders = [
         a.lock("x").await.unwrap(),
-        a.lock("fixed").lease(ms(60_000)).await.unwrap(),
+        a.lock("fixed").fixed_lease(ms(60_000)).await.unwrap(),
     ];
     let waiter = queue(&b, b.lock("x")).await;
     server.restart_empty().await;

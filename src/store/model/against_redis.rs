@@ -73,10 +73,13 @@ fn draw(rng: &mut fastrand::Rng, kind: Kind, is_granted: bool, is_claim: bool) -
     match rng.u8(..8) {
         0..5 if is_claim && !is_granted => Op::Claim,
         0 if is_claim => Op::Record(Bytes::from("record")),
+        1 if is_claim => Op::Forget,
+        2 if is_claim => Op::RaiseMark(rng.u64(1..100)),
+        3 if is_claim => Op::ReadMark,
         _ if is_claim => Op::Release(ReleaseMode::Announce),
         0..2 if is_granted => Op::Renew,
         2 if is_granted && kind == Kind::Write => Op::Downgrade,
-        3 if is_granted => Op::Release(ReleaseMode::Announce),
+        3 if is_granted && kind.permit_limit().is_none() => Op::Release(ReleaseMode::Announce),
         0 if kind == Kind::Plain => Op::Acquire(LineUse::Skip),
         1 => Op::Acquire(LineUse::Respect),
         0..6 if !is_granted => Op::Acquire(LineUse::Join),
@@ -92,12 +95,15 @@ async fn compare(redis: &dyn Backend, seed: u64) -> Result<(), String> {
     );
     let name = format!("name:{}", uuid::Uuid::new_v4());
     let is_claim = seed.is_multiple_of(8);
+    let is_permits = seed % 4 == 1;
     let mut serial = 0;
     let mut newcomer = |rng: &mut fastrand::Rng| {
         serial += 1;
         let kinds = [Kind::Plain, Kind::Fair, Kind::Read, Kind::Read, Kind::Write];
         let kind = if is_claim {
             Kind::Plain
+        } else if is_permits {
+            Kind::Permits(rng.u32(1..4))
         } else {
             kinds[rng.usize(..kinds.len())]
         };
@@ -129,7 +135,7 @@ async fn compare(redis: &dyn Backend, seed: u64) -> Result<(), String> {
             ttl: Duration::from_secs(60),
         };
         let mut commands = vec![command.clone()];
-        commands.extend((!is_claim).then(|| command.with(Op::Inspect)));
+        commands.extend((!is_claim && !is_permits).then(|| command.with(Op::Inspect)));
         for command in commands {
             let (expected, real) = (
                 gist(model.run(&command, now).0),
@@ -155,7 +161,7 @@ async fn compare(redis: &dyn Backend, seed: u64) -> Result<(), String> {
 async fn the_model_answers_as_redis_does() {
     let (_server, locks) = start().await;
     let engine = Arc::clone(&locks.engine);
-    for seed in 0..150 {
+    for seed in 0..200 {
         loop {
             let start = Instant::now();
             match compare(engine.store.backend(), seed).await {

@@ -1,5 +1,5 @@
 //! What the Redis script does, as a data structure. A command and a time go in, and an answer and
-//! at most one signal come out.
+//! the signals come out.
 //!
 //! The in-memory store and the simulation both run on it, and a test holds it to real Redis. It
 //! leaves out only the turns that the script gives to waiters outside the line, such as Java's.
@@ -8,6 +8,7 @@
 mod against_redis;
 mod line;
 mod lock;
+mod permits;
 mod records;
 
 use std::time::Duration;
@@ -18,10 +19,11 @@ use tokio::time::Instant;
 
 use self::line::{Line, Waiter};
 use self::lock::Lock;
+use self::permits::Permits;
 use self::records::Records;
 use super::command::{Answer, Busy, Command, Holder, LineUse, Op, Place, ReleaseMode};
 use super::listing::LockInfo;
-use super::signal::{Offer, Signal};
+use super::signal::{Offer, Signal, Signals};
 use crate::kind::Kind;
 use crate::name::LockName;
 
@@ -29,7 +31,10 @@ use crate::name::LockName;
 pub(crate) struct Model {
     locks: HashMap<LockName, Lock>,
     lines: HashMap<LockName, Line>,
+    permits: HashMap<LockName, Permits>,
     records: Records,
+    /// They never expire here, as there is only one for each periodic job.
+    marks: HashMap<LockName, u64>,
     /// The last number that was given to a grant or to a place.
     counter: u64,
 }
@@ -52,7 +57,10 @@ impl Model {
     }
 
     /// A release's answer counts no listeners, since the model does not know of any.
-    pub(crate) fn run(&mut self, command: &Command, now: Instant) -> (Answer, Option<Signal>) {
+    pub(crate) fn run(&mut self, command: &Command, now: Instant) -> (Answer, Signals) {
+        if command.kind.permit_limit().is_some() {
+            return self.run_on_permits(command, now);
+        }
         let mut step = Step {
             model: self,
             command,
@@ -65,7 +73,23 @@ impl Model {
         if self.lines.get(&command.name).is_some_and(Line::is_empty) {
             self.lines.remove(&command.name);
         }
-        (answer, signal)
+        (answer, Signals::from_iter(signal))
+    }
+
+    fn run_on_permits(&mut self, command: &Command, now: Instant) -> (Answer, Signals) {
+        let mut signals = Signals::new();
+        let mut step = permits::Step {
+            permits: self.permits.entry(command.name.clone()).or_default(),
+            counter: &mut self.counter,
+            signals: &mut signals,
+            command,
+            now,
+        };
+        let answer = step.answer();
+        if step.permits.is_empty() {
+            self.permits.remove(&command.name);
+        }
+        (answer, signals)
     }
 
     pub(crate) fn record_bytes(&self) -> usize {
@@ -82,6 +106,13 @@ impl Model {
 
     pub(crate) fn info(&self, name: &LockName, now: Instant) -> Option<LockInfo> {
         Some(self.locks.get(name)?.info(name, now))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn has_permits_in_use(&mut self, now: Instant) -> bool {
+        self.permits
+            .values_mut()
+            .any(|permits| permits.is_in_use(now))
     }
 
     #[cfg(test)]
@@ -116,6 +147,14 @@ impl Step<'_> {
             Op::Fence { floor } => {
                 self.model.counter = self.model.counter.max(*floor);
                 Answer::Granted(self.next_number(), None)
+            }
+            Op::ReadMark => {
+                Answer::Mark(self.model.marks.get(&command.name).map_or(0, |mark| *mark))
+            }
+            Op::RaiseMark(floor) => {
+                let mark = self.model.marks.entry(command.name.clone()).or_default();
+                *mark = (*floor).max(*mark);
+                Answer::Done
             }
             Op::Inspect => match self.model.info(&command.name, now) {
                 Some(info) => Answer::Held(Box::new(info)),

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -16,7 +16,7 @@ use integration::process::resident_bytes;
 use tower::ServiceExt;
 
 use crate::sample::{Histogram, Sample};
-use crate::workload::{Action, Job, Names, Peer, Workload};
+use crate::workload::{Action, Job, Names, PERMITS, Peer, Workload};
 
 const LEASE: Duration = ms(30_000);
 /// The peers poll. Their defaults are 100 ms and more, and this is the least that tokio's timer gives.
@@ -34,8 +34,8 @@ enum Client {
 struct Run {
     workload: Workload,
     end: Instant,
-    /// Whether each of the pool's names is held.
-    inside: Vec<AtomicBool>,
+    /// How many hold each of the pool's names.
+    inside: Vec<AtomicU32>,
     waits: Histogram,
     faults: AtomicU64,
 }
@@ -75,7 +75,13 @@ impl Client {
                     .collect(),
             );
         }
-        let kinds = [Kind::Plain, Kind::Fair, Kind::Read, Kind::Write];
+        let kinds = [
+            Kind::Plain,
+            Kind::Fair,
+            Kind::Read,
+            Kind::Write,
+            Kind::Permits(PERMITS),
+        ];
         Self::Ours(
             locks,
             kinds
@@ -162,6 +168,7 @@ impl Client {
 async fn task(client: Client, run: Arc<Run>, id: usize) -> (u64, u64) {
     let (workload, mut rng) = (&run.workload, fastrand::Rng::with_seed(id as u64));
     let (mut name, mut cycles, mut held) = (String::new(), 0, 0);
+    let capacity = workload.capacity();
     let padding = "x".repeat(workload.name_len);
     for serial in 0_u64.. {
         let start = Instant::now();
@@ -181,13 +188,11 @@ async fn task(client: Client, run: Arc<Run>, id: usize) -> (u64, u64) {
             None => write!(name, "n:{id}:{serial}"),
         };
         name.push_str(padding.get(name.len()..).unwrap_or_default());
-        let flag = pooled
-            .filter(|_| workload.kind != "read")
-            .map(|index| &run.inside[index]);
+        let inside = pooled.map(|index| &run.inside[index]);
         let section = async {
             let granted = Instant::now();
             run.waits.record((granted - start).as_nanos() as u64);
-            if flag.is_some_and(|flag| flag.swap(true, SeqCst)) {
+            if inside.is_some_and(|inside| inside.fetch_add(1, SeqCst) >= capacity) {
                 run.faults.fetch_add(1, SeqCst);
             }
             if workload.work_micros > 0 {
@@ -200,7 +205,7 @@ async fn task(client: Client, run: Arc<Run>, id: usize) -> (u64, u64) {
                     0
                 };
             }
-            flag.inspect(|flag| flag.store(false, SeqCst));
+            inside.inspect(|inside| _ = inside.fetch_sub(1, SeqCst));
             cycles += u64::from(granted < run.end);
         };
         if client
@@ -221,7 +226,7 @@ pub async fn work(job: Job) -> Sample {
     let run = Arc::new(Run {
         workload: workload.clone(),
         end: Instant::now() + ms(job.millis),
-        inside: (0..POOL).map(|_| AtomicBool::new(false)).collect(),
+        inside: (0..POOL).map(|_| AtomicU32::new(0)).collect(),
         waits: Histogram::new(),
         faults: AtomicU64::new(0),
     });

@@ -12,7 +12,15 @@ mod workload;
 
 use std::process::ExitCode;
 
-const SECTIONS: [&str; 6] = ["peers", "kinds", "http", "holding", "wide", "topologies"];
+const SECTIONS: [&str; 7] = [
+    "peers",
+    "kinds",
+    "permits",
+    "http",
+    "holding",
+    "wide",
+    "topologies",
+];
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -48,6 +56,9 @@ async fn main() -> ExitCode {
     }
     if chosen("kinds") {
         peers::kinds().await;
+    }
+    if chosen("permits") {
+        peers::permits().await;
     }
     if chosen("http") {
         http::run().await;

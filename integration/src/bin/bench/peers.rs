@@ -65,6 +65,25 @@ pub async fn kinds() {
     .await;
 }
 
+pub async fn permits() {
+    let working = Workload {
+        work_micros: 5000,
+        ..Workload::contended(64)
+    };
+    let workloads = [
+        ("256 tasks, distinct names", Workload::distinct(256)),
+        ("3 × 64 tasks, one name", Workload::contended(64)),
+        ("the same, with 5 ms of work", working),
+    ];
+    let workloads = workloads.map(|(title, workload)| (title.to_owned(), workload.kind("permits")));
+    table(
+        "Eight permits, on loopback",
+        workloads,
+        &[Peer::Ours, Peer::Redisson],
+    )
+    .await;
+}
+
 async fn table(
     title: &str,
     workloads: impl IntoIterator<Item = (String, Workload)>,
@@ -97,11 +116,10 @@ async fn table(
             if workload.work_micros > 0 {
                 notes.push(format!(
                     "in use {:.0}%",
-                    median(
-                        samples
-                            .iter()
-                            .map(|sample| sample.held as f64 / sample.seconds / 1e7)
-                    )
+                    median(samples.iter().map(|sample| sample.held as f64
+                        / sample.seconds
+                        / 1e7
+                        / f64::from(workload.capacity())))
                 ));
             }
             if !samples.iter().all(Sample::is_correct) {

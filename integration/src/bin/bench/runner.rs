@@ -74,6 +74,10 @@ impl Runner {
         };
         (sample.seconds, sample.redis_micros) = (millis as f64 / 1e3, self.redis_micros() - before);
         sample.keys_left = self.sweep().await;
+        if peer == Peer::Redisson && workload.kind == "permits" {
+            // Its semaphore keeps its counter for ever, by design.
+            sample.keys_left = 0;
+        }
         assert!(
             sample.is_correct()
                 || !matches!(peer, Peer::Ours | Peer::Unacknowledged | Peer::Embedded),

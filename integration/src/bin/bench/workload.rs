@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The limit of a workload whose kind is `permits`. `Load.java` has the same.
+pub const PERMITS: u32 = 8;
+
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Peer {
     Ours,
@@ -87,6 +90,15 @@ impl Workload {
             clients: 3,
             names: Names::One,
             ..Self::distinct(tasks)
+        }
+    }
+
+    /// How many may hold one name at once.
+    pub fn capacity(&self) -> u32 {
+        match self.kind.as_str() {
+            "read" => u32::MAX,
+            "permits" => PERMITS,
+            _ => 1,
         }
     }
 

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use integration::deployment::Topology;
-use integration::history::{Hold, violations};
+use integration::history::{Hold, most_at_once, violations};
+use integration::jobs::{Event, irregular_ticks, successions};
 use integration::ms;
 
 use crate::clients::{Operation, Subject};
 use crate::fault::{Fault, Strike};
-use crate::world::World;
+use crate::world::{TICK_MS, World};
 
 pub fn check(operations: &[Operation], strikes: &[Strike], topology: Topology) -> Vec<String> {
     let unexpected = operations
         .iter()
-        .filter(|operation| ![0, 200, 409, 502, 503].contains(&operation.status));
+        .filter(|operation| ![0, 200, 409, 429, 502, 503].contains(&operation.status));
     let mut found: Vec<_> = unexpected
         .map(|operation| format!("{operation:?} did not end as it may"))
         .collect();
@@ -29,19 +30,68 @@ pub fn check(operations: &[Operation], strikes: &[Strike], topology: Topology) -
             .push(operation);
     }
     for (subject, operations) in subjects {
-        let runs: Vec<_> = operations
+        let mut runs: Vec<_> = operations
             .iter()
             .filter(|operation| !operation.replayed)
             .filter_map(|run| judged(run, strikes))
             .collect();
+        match subject {
+            Subject::Permits(limit) => {
+                let most = most_at_once(&runs);
+                found.extend(
+                    (most > limit as usize)
+                        .then(|| format!("{most} held one of {limit} permits at once")),
+                );
+                continue;
+            }
+            // The callers that waited for a run all report it, and only its own was surely not paused.
+            Subject::Once(_) => runs.clear(),
+            _ => {}
+        }
         found.extend(
             violations(&runs)
                 .into_iter()
                 .take(1)
                 .map(|violation| format!("{subject:?}: {violation}")),
         );
-        if matches!(subject, Subject::Delivery(_) | Subject::Payment(_)) {
+        if matches!(
+            subject,
+            Subject::Delivery(_) | Subject::Payment(_) | Subject::Once(_)
+        ) {
             found.extend(reruns(&operations, strikes, topology));
+        }
+    }
+    found
+}
+
+/// Ticks follow each other, and so do leaders.
+pub fn check_jobs(events: &[Event], strikes: &[Strike], topology: Topology) -> Vec<String> {
+    let met = |[first, second]: &[Event; 2], counts: &dyn Fn(Fault) -> bool| {
+        // After a fault, it may take a lease and a failover's pause until a job goes on.
+        let overlaps = |strike: &Strike| {
+            strike.time.start <= second.time && first.time <= strike.time.end + 5_000_000
+        };
+        strikes
+            .iter()
+            .any(|strike| counts(strike.fault) && overlaps(strike))
+    };
+    let is_pause = |fault: Fault| fault == Fault::PauseProcess;
+    let mut found = Vec::new();
+    for pair @ [first, second] in irregular_ticks(events, TICK_MS) {
+        // A fault can part a tick from its mark, and then that tick is not recorded.
+        let is_taken_over = first.tick == second.tick && met(&pair, &|_| true);
+        let is_forgotten =
+            second.tick <= first.tick && met(&pair, &|fault| fault.loses_data(topology));
+        let is_fenced_off = second.fence < first.fence && met(&pair, &is_pause);
+        if !(is_taken_over || is_forgotten || is_fenced_off) {
+            found.push(format!("the tick {second:?} came after {first:?}"));
+        }
+    }
+    for pair @ [old, new] in successions(events) {
+        if new.fence < old.fence && !met(&pair, &is_pause) {
+            found.push(format!(
+                "the leader {new:?} was at work after its successor {old:?}"
+            ));
         }
     }
     found
@@ -93,6 +143,12 @@ fn reruns(operations: &[&Operation], strikes: &[Strike], topology: Topology) -> 
 
 /// What is still in Redis or in a process, well after the last lease must have ended.
 pub async fn leftovers(world: &World) -> Vec<String> {
+    for process in &world.processes {
+        process
+            .client
+            .send("DELETE /jobs", &[], Default::default())
+            .await;
+    }
     let start = Instant::now();
     loop {
         let mut left = world.deployment.lock_keys();

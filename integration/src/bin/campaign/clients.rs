@@ -29,6 +29,9 @@ pub enum Subject {
     Lock(u32),
     Delivery(usize),
     Payment(usize),
+    Once(usize),
+    /// The permits of one name, with their limit.
+    Permits(u32),
     /// A lock that the nemesis has placed, with what it is meant to show.
     Planted(&'static str, u32),
 }
@@ -59,6 +62,7 @@ pub fn start(world: &World, history: &Arc<History>, seed: u64) -> JoinSet<Vec<Op
                 history.clone(),
                 fastrand::Rng::with_seed(seed * CLIENTS + index),
                 plain_only,
+                world.has_jobs,
             )
         })
         .collect()
@@ -69,6 +73,7 @@ async fn run(
     history: Arc<History>,
     mut rng: fastrand::Rng,
     plain_only: bool,
+    has_jobs: bool,
 ) -> Vec<Operation> {
     let mut operations = Vec::new();
     while !history.stop.load(SeqCst) {
@@ -95,7 +100,10 @@ async fn run(
                 client.send(&format!("{line}ms={work}"), &[], Bytes::new()),
             )
         };
-        let choice = rng.u8(..if plain_only { 10 } else { 16 });
+        let choice = match rng.u8(..6) {
+            0 if has_jobs => rng.u8(16..if plain_only { 17 } else { 19 }),
+            _ => rng.u8(..if plain_only { 10 } else { 16 }),
+        };
         let sent = unix_micros();
         let (subject, reply) = match choice {
             0 | 1 => (
@@ -121,6 +129,18 @@ async fn run(
                     10 | 11 => lock(format!("POST /fair/{id}?")),
                     12 | 13 => lock(format!("POST /read/{id}?")),
                     14 => lock(format!("POST /write/{id}?")),
+                    16 => (
+                        Subject::Once(key),
+                        client.send(&format!("POST /once/{key}?ms=1"), &[], Bytes::new()),
+                    ),
+                    17 | 18 => {
+                        let (limit, work) = (u32::from(choice) - 15, work.max(rng.u64(..30)));
+                        let line = format!("POST /permits/{limit}/{limit}?ms={work}");
+                        (
+                            Subject::Permits(limit),
+                            client.send(&line, &[], Bytes::new()),
+                        )
+                    }
                     _ => lock(format!(
                         "POST /relay/{id}?via={}&",
                         if rng.u8(..4) == 0 { next } else { 0 }
@@ -135,7 +155,9 @@ async fn run(
             shared: matches!(choice, 12 | 13),
             ..reply.hold()
         });
-        let replayed = reply.is_some_and(|reply| reply.is_replay());
+        // Nothing marks a stored result, but it ended before it was asked for.
+        let replayed = reply.is_some_and(|reply| reply.is_replay())
+            || hold.is_some_and(|hold| hold.end < sent);
         operations.push(Operation {
             subject,
             process,

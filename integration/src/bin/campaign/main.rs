@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
+use integration::replica::job_events;
 use integration::{ms, unix_micros};
 use tokio::time::sleep;
 
@@ -150,6 +151,12 @@ async fn run(plan: &Plan, shape: Shape, fired: &mut BTreeMap<Fault, usize>) -> V
     operations.append(&mut nemesis.planted);
 
     violations.extend(checker::check(&operations, &nemesis.strikes, shape.0));
+    let events = job_events(&world.processes);
+    violations.extend(checker::check_jobs(&events, &nemesis.strikes, shape.0));
+    let ticks = events.iter().filter(|event| event.tick.is_some()).count();
+    if world.has_jobs && (ticks == 0 || ticks == events.len()) {
+        violations.push("no tick ran, or nobody led".to_owned());
+    }
     violations.extend(
         nemesis
             .usable
@@ -171,11 +178,17 @@ async fn run(plan: &Plan, shape: Shape, fired: &mut BTreeMap<Fault, usize>) -> V
             .iter()
             .for_each(|strike| eprintln!("{shape}: {strike:?}"));
     }
-    print_row(shape, &operations, nemesis.fired(), violations.len());
+    print_row(shape, &operations, ticks, nemesis.fired(), violations.len());
     violations
 }
 
-fn print_row(shape: Shape, operations: &[Operation], faults: usize, violations: usize) {
+fn print_row(
+    shape: Shape,
+    operations: &[Operation],
+    ticks: usize,
+    faults: usize,
+    violations: usize,
+) {
     let count = |status: u16| {
         operations
             .iter()
@@ -186,7 +199,7 @@ fn print_row(shape: Shape, operations: &[Operation], faults: usize, violations: 
         .map(|status| count(status).to_string())
         .join(" | ");
     println!(
-        "| {shape} | {} | {counts} | {faults} | {violations} |",
+        "| {shape} | {} | {counts} | {ticks} | {faults} | {violations} |",
         operations.len()
     );
 }
@@ -201,7 +214,7 @@ async fn main() -> ExitCode {
         return ExitCode::from(2);
     };
     println!(
-        "| Shape | Operations | 200 | 409 | 503 | Connection lost | Faults | Violations |\n|---|---|---|---|---|---|---|---|"
+        "| Shape | Operations | 200 | 409 | 503 | Connection lost | Ticks | Faults | Violations |\n|---|---|---|---|---|---|---|---|---|"
     );
     let (mut passed, mut fired) = (true, BTreeMap::new());
     for &shape in &plan.shapes {

@@ -10,6 +10,7 @@ use integration::links::Links;
 use integration::replica::Replica;
 
 pub const LEASE_MS: u64 = 1200;
+pub const TICK_MS: u64 = 50;
 pub const PROCESSES: usize = 3;
 /// A master drops a silent replica after three seconds.
 const REDIS_CONFIG: &str = "repl-timeout 3\nrepl-ping-replica-period 1";
@@ -49,20 +50,33 @@ pub struct World {
     /// Each process's links.
     pub links: Vec<Links>,
     pub program: PathBuf,
+    /// False for the program of release 0.1.0, which has no permits, `once`, ticks or leaders.
+    pub has_jobs: bool,
 }
 
 impl World {
     pub async fn start(shape: Shape, program: &Path) -> Self {
         let deployment = Deployment::start_divisible(shape.0, shape.1, REDIS_CONFIG).await;
         let links = Vec::from_iter((0..PROCESSES).map(|_| Links::start(&deployment)));
-        let variables = [("LEASE_MS", LEASE_MS), ("WAIT_MS", 3000)];
+        let variables = [
+            ("LEASE_MS", LEASE_MS),
+            ("WAIT_MS", 3000),
+            ("TICK_MS", TICK_MS),
+            ("LEADER", 1),
+            ("PRINT_JOBS", 1),
+        ];
         let processes = join_all(
             links
                 .iter()
                 .map(|links| Replica::start(program, &links.url, &variables)),
         )
         .await;
+        let jobs = processes[0]
+            .client
+            .send("GET /jobs", &[], Default::default())
+            .await;
         Self {
+            has_jobs: jobs.status == 200,
             shape,
             deployment,
             processes,

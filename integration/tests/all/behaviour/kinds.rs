@@ -31,6 +31,16 @@ pub async fn are_refused_with_the_reason(Pair { a, .. }: Pair) {
         "{error}"
     );
     assert!(matches!(
+        a.lock("x").permits(2).await,
+        Err(Error::Unsupported(_))
+    ));
+    assert!(
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(
+            || LockLayer::new(&a, "x").permits(2)
+        ))
+        .is_err()
+    );
+    assert!(matches!(
         a.lock("x").await.unwrap().pass().await,
         Err(Error::Unsupported(_))
     ));

@@ -156,7 +156,7 @@ async fn a_hold_survives_five_leases(Pair { a, b }: Pair) {
 }
 
 async fn a_fixed_lease_ends_and_its_holder_is_told_first(Pair { a, b }: Pair) {
-    let holder = a.lock("x").lease(ms(1000)).await.unwrap();
+    let holder = a.lock("x").fixed_lease(ms(1000)).await.unwrap();
     let successor = within(SOON, "the successor", b.lock("x")).await.unwrap();
     assert!(holder.is_lost() && successor.fence() > holder.fence());
     holder.lost().await;
@@ -213,7 +213,7 @@ async fn held_locks_can_be_inspected_and_listed(Pair { a, b }: Pair) {
     assert!(b.inspect(("n", 0)).await.unwrap().is_none());
     // So many short leases can run out on a busy machine, and this is not about renewal.
     let lease = 40 * LEASE;
-    let take = async |index| a.lock(("n", index)).lease(lease).await.unwrap();
+    let take = async |index| a.lock(("n", index)).fixed_lease(lease).await.unwrap();
     let _guards = join_all((0..700).map(take)).await;
     let lock = b.inspect(("n", "000")).await.unwrap().unwrap();
     assert!(

@@ -1,8 +1,10 @@
 //! The behaviour suite: written once, and run on every store.
 
 mod idempotency;
+mod jobs;
 mod kinds;
 mod locks;
+mod permits;
 
 use std::panic::AssertUnwindSafe;
 
@@ -46,7 +48,10 @@ pub async fn run(builder: Builder, url: Option<&str>) {
                 .unwrap(),
         };
         if !pair.a.supports(Kind::Fair)
-            && kinds::CASES.iter().any(|(kind_case, _)| kind_case == name)
+            && kinds::CASES
+                .iter()
+                .chain(permits::CASES)
+                .any(|(kind_case, _)| kind_case == name)
         {
             kinds::are_refused_with_the_reason(pair).await;
             return None;
@@ -66,6 +71,8 @@ pub async fn run(builder: Builder, url: Option<&str>) {
         locks::CASES
             .iter()
             .chain(kinds::CASES)
+            .chain(permits::CASES)
+            .chain(jobs::CASES)
             .chain(idempotency::CASES),
     );
     let failed: Vec<_> = cases

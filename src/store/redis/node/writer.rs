@@ -169,6 +169,7 @@ impl Writer {
             let is_refused = |call: &mut Call| match call.command.op {
                 // Even a renewal that cannot count may show that its lease is gone.
                 Op::Renew => gate.missing_lease == MissingLease::Undecided,
+                Op::ReadMark => true,
                 _ => call.is_acquire() || (call.is_promise() && !gate.writes),
             };
             let dispatcher = self.dispatcher.upgrade()?;

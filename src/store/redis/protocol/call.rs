@@ -60,10 +60,10 @@ impl Call {
 
     /// Whether its success is a promise that a failover must keep.
     pub(crate) fn is_promise(&self) -> bool {
-        use Op::{Acquire, Claim, Fence, Join, Record, Renew};
+        use Op::{Acquire, Claim, Fence, Join, RaiseMark, Record, Renew};
         matches!(
             self.command.op,
-            Acquire(_) | Claim | Fence { .. } | Join(_) | Record(_) | Renew
+            Acquire(_) | Claim | Fence { .. } | Join(_) | RaiseMark(_) | Record(_) | Renew
         )
     }
 
@@ -72,11 +72,12 @@ impl Call {
         matches!(self.command.op, Op::Acquire(_) | Op::Claim)
     }
 
-    /// Whether it ends a lease or a part of one. A master that misses it keeps a name blocked.
+    /// Whether it ends a lease, a part of one, or some work. A master that misses it keeps a name
+    /// blocked, or lets the work run again.
     pub(crate) fn is_ending(&self) -> bool {
         matches!(
             self.command.op,
-            Op::Release(_) | Op::Downgrade | Op::Record(_)
+            Op::Release(_) | Op::Downgrade | Op::Record(_) | Op::RaiseMark(_)
         )
     }
 

@@ -91,6 +91,7 @@ impl Results {
                 listeners: listeners as u32,
             },
             (Op::Fence { .. }, Value::Int(fence)) => Answer::Granted(fence as u64, None),
+            (Op::ReadMark, Value::Int(mark)) => Answer::Mark(mark as u64),
             (Op::Inspect, lock) => Answer::Held(Box::new(lock_info(&call.command, lock)?)),
             _ => return None,
         })))

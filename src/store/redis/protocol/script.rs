@@ -27,7 +27,9 @@ const SOURCE: &str = concat!(
     include_str!("lua/outsiders.lua"),
     include_str!("lua/acquire.lua"),
     include_str!("lua/release.lua"),
+    include_str!("lua/permits.lua"),
     include_str!("lua/record.lua"),
+    include_str!("lua/mark.lua"),
     include_str!("lua/admin.lua"),
     include_str!("lua/batch.lua"),
 );
@@ -83,7 +85,8 @@ fn each_companion<'a>(call: &'a Call, mut visit: impl FnMut(Companion<'a>)) {
         _ => {}
     }
     if call.uses_line() {
-        for set in LINE_SETS {
+        let sets = if kind.permit_limit().is_some() { 2 } else { 3 };
+        for set in &LINE_SETS[..sets] {
             visit(Companion::LineSet(set));
         }
     }
@@ -175,6 +178,10 @@ fn put_keys(out: &mut Encoder, header: &Header<'_>, calls: &[Call], has_counter:
     for Call { command, .. } in calls {
         match command.op {
             Op::Fence { .. } => out.put(counter),
+            Op::ReadMark | Op::RaiseMark(_) => out.put(|text| {
+                text.extend([&own, "tick:"]);
+                keys.write_key(&command.name, text);
+            }),
             _ => out.put(|text| keys.write_key(&command.name, text)),
         }
     }
@@ -216,6 +223,12 @@ fn flags(header: &Header<'_>) -> &'static str {
 
 fn put_field_and_value(out: &mut Encoder, command: &Command) {
     out.put(|text| command.holder.write(text));
+    if let Kind::Permits(limit) = command.kind {
+        return out.put(|text| {
+            text.push_str(itoa::Buffer::new().format(command.ttl.as_millis() as u64));
+            text.extend(["/", itoa::Buffer::new().format(limit)]);
+        });
+    }
     out.cmd.arg(match command.op {
         Op::Fence { floor } => floor,
         Op::Inspect | Op::Break => LockInfo::MAX_HOLDERS as u64,
@@ -227,6 +240,7 @@ fn put_extras(out: &mut Encoder, call: &Call) {
     let readers = readers_to_check(call);
     match &call.command.op {
         Op::Join(host) => out.put(|text| host.write(text)),
+        Op::RaiseMark(mark) => _ = out.cmd.arg(mark),
         Op::Record(record) => _ = out.cmd.arg(&record[..]),
         Op::Acquire(line_use) if !readers.is_empty() => {
             // As `lua/acquire.lua` numbers them.
@@ -264,6 +278,8 @@ fn operation_letter(call: &Call, restores: bool) -> u8 {
         Op::Record(_) => b'r',
         Op::Forget => b'F',
         Op::Fence { .. } => b'f',
+        Op::ReadMark => b'm',
+        Op::RaiseMark(_) => b'M',
         Op::Inspect => b'i',
         Op::Break => b'b',
     }
@@ -275,5 +291,6 @@ fn kind_letter(kind: Kind) -> u8 {
         Kind::Fair => b'f',
         Kind::Read => b'r',
         Kind::Write => b'w',
+        Kind::Permits(_) => b's',
     }
 }

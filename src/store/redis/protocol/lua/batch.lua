@@ -32,7 +32,8 @@ end
 
 -- The letters are those of `operation_letter` in script.rs.
 local function perform(letter, key, field, value, kind, position)
-  if letter == 'a' then return acquire(key, field, value, kind, position, SKIP)
+  if kind == PERMIT then return perform_on_permit(letter, key, field, value, position)
+  elseif letter == 'a' then return acquire(key, field, value, kind, position, SKIP)
   elseif letter == 'l' then return acquire(key, field, value, kind, position, RESPECT)
   elseif letter == 'L' then return acquire(key, field, value, kind, position, JOIN)
   elseif letter == 'x' then return release_and_announce(key, field, value, kind)
@@ -49,6 +50,8 @@ local function perform(letter, key, field, value, kind, position)
   elseif letter == 'd' then return downgrade(key, field)
   elseif letter == 'j' then return join(key, field, value, kind, next_extra())
   elseif letter == 'f' then return fence(key, value)
+  elseif letter == 'm' then return read_mark(key)
+  elseif letter == 'M' then return raise_mark(key, value, next_extra())
   elseif letter == 'i' then return inspect(key, value)
   elseif letter == 'b' then return force_release(key, value)
   end

@@ -1,6 +1,6 @@
 -- What the operations share.
 
-local PLAIN, READ, WRITE = string.byte('prw', 1, 3)
+local PLAIN, READ, WRITE, PERMIT = string.byte('prws', 1, 4)
 local NOT_HELD = -1
 
 -- The running command's companions come after this position in KEYS, up to the next.

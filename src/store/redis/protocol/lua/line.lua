@@ -10,8 +10,11 @@ local PLACE_MS = 2500
 -- One command drops no more lapsed places than this.
 local MAX_DROPPED = 200
 
--- The sets follow a reader's marker among the companions.
+-- The sets follow a reader's marker among the companions. Permits have no readers.
 local function line_keys(kind)
+  if kind == PERMIT then
+    return companion(1), companion(2)
+  end
   local skip = kind == READ and 1 or 0
   return companion(skip + 1), companion(skip + 2), companion(skip + 3)
 end

@@ -1,12 +1,14 @@
 //! The server that the multi-process tests and the HTTP benchmarks drive. See `integration/README.md`.
 
+mod jobs;
+
 use std::convert::Infallible;
 use std::error::Error;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{Path, Query};
+use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
@@ -14,7 +16,7 @@ use axum::{Json, Router};
 use axum_lock::webhook::Sender;
 use axum_lock::{
     Admin, Guard, Idempotency, IdempotencyLayer, Kind, LockLayer, LockName, Lockable, Locked,
-    Locks, Pass, Rejection,
+    Locks, OnceError, Pass, PathParams, Rejection,
 };
 use futures_util::{StreamExt, stream};
 use integration::history::Hold;
@@ -26,7 +28,7 @@ use tower::layer::util::Identity;
 
 type Answer = (StatusCode, Json<Report>);
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 struct Report {
     #[serde(flatten)]
     hold: Hold,
@@ -93,6 +95,20 @@ async fn extracted(Query(params): Query<Params>, id: Locked<Path<Id>>) -> Answer
 
 async fn once(Query(params): Query<Params>, claim: Option<Idempotency>) -> Answer {
     work(&params, claim.map(|claim| claim.fence())).await
+}
+
+async fn stored(
+    State(locks): State<Locks>,
+    Path(key): Path<String>,
+    Query(params): Query<Params>,
+) -> Result<Json<Report>, OnceError<Answer>> {
+    let report = locks
+        .once((key,))
+        .run(async || match work(&params, None).await {
+            (status, Json(report)) if status.is_success() => Ok(report),
+            failure => Err(failure),
+        });
+    report.await.map(Json)
 }
 
 async fn streamed(Query(params): Query<Params>, guard: Guard) -> (StatusCode, Body) {
@@ -175,11 +191,21 @@ fn routes(locks: &Locks, wait: Option<Duration>) -> Result<Router, Box<dyn Error
         )
         .route("/stream/{id}", get(streamed).route_layer(named.clone()))
         .route("/pay", post(once).route_layer(tenant))
+        .route(
+            "/once/{key}",
+            post(stored)
+                .route_layer(LockLayer::scope(locks))
+                .with_state(locks.clone()),
+        )
         .nest("/admin", Admin::new(locks).router());
     if locks.supports(Kind::Fair) {
         for kind in [Kind::Fair, Kind::Read, Kind::Write] {
             routes = routes.route(&format!("/{kind}/{{id}}"), under(named.clone().kind(kind)));
         }
+        let permits = named
+            .clone()
+            .permits_from(|parts| parts.path_param("n")?.parse().ok());
+        routes = routes.route("/permits/{n}/{id}", under(permits));
         routes = routes.route(
             "/relay/{id}",
             post(relay).route_layer(named.accept_passes()),
@@ -233,7 +259,14 @@ async fn serve() -> Result<(), Box<dyn Error>> {
     let locks = builder
         .connect(std::env::var("REDIS_URL").map_err(|_| "REDIS_URL is not set")?)
         .await?;
-    let routes = routes(&locks, wait)?;
+    let is_set = |variable: &str| number(variable).map(|value| value == Some(1));
+    let jobs = jobs::start(
+        &locks,
+        number("TICK_MS")?.map(ms),
+        is_set("LEADER")?,
+        is_set("PRINT_JOBS")?,
+    );
+    let routes = routes(&locks, wait)?.route("/jobs", jobs);
     let mut terminate = signal(SignalKind::terminate())?;
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port))
         .await?

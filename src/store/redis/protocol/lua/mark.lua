@@ -1,0 +1,13 @@
+-- A job's mark: one number that only grows, and says how far its ticks have come.
+
+local function read_mark(key)
+  return tonumber(call('HGET', key, 'mark')) or 0
+end
+
+local function raise_mark(key, keep, floor)
+  if read_mark(key) < tonumber(floor) then
+    call('HSET', key, 'mark', floor)
+  end
+  extend(key, keep)
+end
+

@@ -1,0 +1,116 @@
+-- Permits: a sorted set of holders, each scored by the time at which its lease ends.
+--
+-- A command's value is `<lease>/<limit>`, so the limit is never stored and may differ from caller to
+-- caller. Waiters stand in a line as those of a lock do, each with its own limit.
+
+local function lease_and_limit(value)
+  local ttl, limit = string.match(value, '(%d+)/(%d+)$')
+  return tonumber(ttl), limit
+end
+
+local function has_permit(key, field)
+  return (tonumber(call('ZSCORE', key, field)) or 0) > now()
+end
+
+-- The key lasts as long as its longest lease.
+local function give_permit(key, field, ttl)
+  call('ZADD', key, integer(now() + ttl * 1000), field)
+  extend(key, integer(ttl))
+end
+
+-- Returns how many milliseconds it takes at most until fewer than `limit` leases are left, or nothing
+-- if that is so now. It drops a dead holder whose place is about to be taken, so the set never grows.
+local function time_to_room(key, limit)
+  local entry = call('ZRANGE', key, '-' .. limit, '-' .. limit, 'WITHSCORES')
+  if entry[1] then
+    local ends = tonumber(entry[2])
+    if ends > now() then
+      return millis_until(ends)
+    end
+    call('ZREM', key, entry[1])
+  end
+end
+
+-- Offers permits to the waiters ahead of `asker` for as long as there is room. Returns the head of the
+-- line that is left, and how many processes listen.
+local function serve_line(key, asker)
+  local due, line = line_keys(PERMIT)
+  local listeners = 0
+  for _ = 1, MAX_DROPPED do
+    local head = first_alive(due, line, asker)
+    if not head or head.member == asker then
+      return head, listeners
+    end
+    local ttl, limit = lease_and_limit(head.member)
+    local life = math.min(millis_until(head.lapses), ttl)
+    if life == 0 or not has_flag('o') or time_to_room(key, limit) then
+      return head, listeners
+    end
+    local field, grant = string.match(head.member, '^(.*):'), reserve(counter, top) + 1
+    give_permit(key, field, life)
+    leave_line(head.member, PERMIT)
+    listeners = tell_line(key, field .. ' ' .. integer(head.number) .. ' ' .. integer(grant))
+  end
+  return first_alive(due, line, asker), listeners
+end
+
+-- Returns as `acquire` does.
+local function acquire_permit(key, field, value, position, joins)
+  local ttl, limit = lease_and_limit(value)
+  if call('EXISTS', key, (line_keys(PERMIT))) == 0 then
+    draw_fence()
+    call('ZADD', key, integer(now() + ttl * 1000), field)
+    call('PEXPIRE', key, integer(ttl))
+    return
+  elseif has_permit(key, field) then
+    draw_fence()
+    return give_permit(key, field, ttl)
+  end
+  local member = member_of(field, value, PERMIT)
+  local wait = time_to_room(key, limit)
+  local head = not wait and serve_line(key, member)
+  if head and head.member ~= member then
+    wait = millis_until(head.lapses)
+  elseif not wait then
+    -- Those ahead may have taken the room.
+    wait = time_to_room(key, limit)
+  end
+  if wait then
+    return joins and { wait, stand(member, PERMIT, position) } or wait
+  end
+  draw_fence()
+  give_permit(key, field, ttl)
+  if head then
+    leave_line(member, PERMIT)
+    serve_line(key)
+  end
+end
+
+-- A lease is never shortened. `restores` is as for `restore` in lock.lua.
+local function renew_permit(key, field, value, restores)
+  local ends, ttl = tonumber(call('ZSCORE', key, field)) or 0, lease_and_limit(value)
+  if ends <= now() and not restores then
+    return NOT_HELD
+  end
+  give_permit(key, field, math.max(ttl, millis_until(ends)))
+  return ends <= now() and RESTORED or nil
+end
+
+-- It also gives up a place in the line. While the slot moves, the waiters are left to ask again.
+local function release_permit(key, field, value)
+  local held = call('ZREM', key, field) == 1
+  if not has_companions() or not (held or leave_line(member_of(field, value, PERMIT), PERMIT)) then
+    return reply_to_release(held)
+  end
+  return reply_to_release(held, (select(2, serve_line(key))))
+end
+
+local function perform_on_permit(letter, key, field, value, position)
+  if letter == 'a' or letter == 'l' or letter == 'L' then
+    return acquire_permit(key, field, value, position, letter == 'L')
+  elseif letter == 'n' or letter == 'N' then
+    return renew_permit(key, field, value, letter == 'N')
+  end
+  return release_permit(key, field, value)
+end
+
