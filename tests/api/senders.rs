@@ -148,6 +148,76 @@ async fn each_status_of_a_twilio_message_runs_once_whatever_its_token() {
 }
 
 #[tokio::test]
+async fn a_twilio_message_runs_once_however_its_signed_text_is_split() {
+    let app = app(Sender::twilio(URL, ["s"]));
+    let signature = base64_mac(&format!("{URL}?shop=2MessageSidSM1"));
+    let splits = [
+        ("?shop=2", "MessageSid=SM1", "a"),
+        ("?shop=2", "MessageSi=dSM1", "b"),
+        ("?shop=2Mess", "ageSid=SM1", "c"),
+        ("", "%3Fshop%3D2MessageSid=SM1", "d"),
+    ];
+    let requests = splits.map(|(query, form, token)| {
+        let headers = [
+            ("x-twilio-signature", signature.as_str()),
+            ("i-twilio-idempotency-token", token),
+        ];
+        request(&format!("POST /hooks/7{query}"), &headers, form)
+    });
+    assert_eq!(replays(&app, requests).await, [false, true, true, true]);
+}
+
+#[tokio::test]
+async fn a_twilio_message_is_the_same_without_the_public_urls_own_query() {
+    let app = app(Sender::twilio(&format!("{URL}?shop=2"), ["s"]));
+    let mut requests = ["a", "b"].map(|token| twilio("?shop=2", "MessageSid=SM1", token));
+    *requests[1].uri_mut() = "/hooks/7".parse().unwrap();
+    assert_eq!(replays(&app, requests).await, [false, true]);
+}
+
+#[tokio::test]
+async fn a_delivery_is_accepted_only_on_a_path_that_fits_the_public_url() {
+    let body = r#"{"event_id":"e1"}"#;
+    let signature = base64_mac(&format!("{URL}{body}"));
+    let headers = [("x-square-hmacsha256-signature", signature.as_str())];
+    let (other, parameter) = (Some("must end with the other"), Some("route parameter"));
+    for (route, path, refusal) in [
+        ("/hooks/{id}", "/hooks/7", None),
+        ("/api/hooks/{id}", "/api/hooks/7", None),
+        ("/{id}", "/7", None),
+        ("/", "/", None),
+        ("/hooks/{id}", "/hooks/8", other),
+        ("/hooks/{id}", "/hooks/77", other),
+        ("/hooks/7/", "/hooks/7/", other),
+        ("/webhooks/7", "/webhooks/7", other),
+        ("/oks/7", "/oks/7", other),
+        ("/{tenant}/hooks/7", "/acme/hooks/7", parameter),
+        ("/api/{*rest}", "/api/a/hooks/7", parameter),
+    ] {
+        for (sender, mut request) in [
+            (
+                Sender::square(URL, ["s"]),
+                request("POST /", &headers, body),
+            ),
+            (
+                Sender::twilio(URL, ["s"]),
+                twilio("", "MessageSid=SM1", "a"),
+            ),
+        ] {
+            let layer = IdempotencyLayer::webhook(&Locks::in_memory(), "test", sender.unwrap());
+            let app = Router::new().route(route, post(async || ()).route_layer(layer));
+            *request.uri_mut() = path.parse().unwrap();
+            let reply = app.send(request).await;
+            if let Some(detail) = refusal {
+                reply.assert_problem(401, detail);
+            } else {
+                assert_eq!(reply.status, 200, "{path}: {reply:?}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_caller_can_press_the_same_key_twice() {
     let app = app(Sender::twilio(URL, ["s"]));
     let requests = ["a", "b", "a"].map(|token| twilio("", "CallSid=CA1&Digits=1", token));
@@ -277,10 +347,23 @@ fn an_unusable_key_or_url_is_named() {
 #[test]
 fn a_description_that_cannot_work_panics_with_the_fix() {
     type Mistake = fn(Sender) -> Sender;
-    let mistakes: [(Mistake, &str); 6] = [
+    let mistakes: [(Mistake, &str); 8] = [
         (|sender| sender.signs("{method}"), "must have {body}"),
         (|sender| sender.signs("{url}{body}"), "call `.url(..)`"),
         (|sender| sender.signs("{timestamp}{body}"), "`.timestamp("),
+        (
+            |sender| sender.url(URL).unwrap().signs("{body}"),
+            "must have {url}",
+        ),
+        (
+            |sender| {
+                sender
+                    .url(URL)
+                    .unwrap()
+                    .timestamp(Timestamp::Json("/t"), "{body}")
+            },
+            "must have {url}",
+        ),
         (|sender| sender.signs("{path}{body}"), "may have only"),
         (
             |sender| sender.timestamp(Timestamp::Field("t="), "{body}"),

@@ -107,11 +107,15 @@ impl<'a> Delivery<'a> {
         json::find(self.body, steps).map_err(not_json)
     }
 
-    /// `nest` strips its prefix from the request's own URI.
     pub(super) fn uri(&self) -> &'a Uri {
-        let original = self.parts.extensions.get::<OriginalUri>();
-        original.map_or(&self.parts.uri, |uri| &uri.0)
+        original_uri(self.parts)
     }
+}
+
+/// `nest` strips its prefix from the request's own URI.
+pub(super) fn original_uri(parts: &Parts) -> &Uri {
+    let original = parts.extensions.get::<OriginalUri>();
+    original.map_or(&parts.uri, |uri| &uri.0)
 }
 
 fn last_scalar(values: &[&RawValue], pointer: &str) -> Result<String, BoxError> {

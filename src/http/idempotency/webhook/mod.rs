@@ -19,5 +19,5 @@ pub use self::format::{Encoding, Timestamp};
 pub use self::id::DeliveryId;
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::presets::check;
-pub use self::secret::SecretError;
-pub use self::sender::Sender;
+pub use self::secret::{SecretError, clean_secret};
+pub use self::sender::{Sender, SenderWithUrl};

@@ -1,11 +1,11 @@
 //! The senders that need only their secrets.
 
+use super::adyen;
 use super::format::{Encoding, Timestamp};
 use super::id::DeliveryId;
 use super::secret::{self, SecretError, as_bytes};
 use super::sender::{DAY, Scheme, Sender};
 use super::twilio::Twilio;
-use super::{adyen, twilio};
 
 impl Sender {
     /// GitHub. It signs neither the id nor a time, and sends bodies of up to 25 MB.
@@ -120,6 +120,9 @@ impl Sender {
 
     /// Square. `url` is the subscription's notification URL, exactly as Square has it.
     ///
+    /// The request's path must fit that URL's, as for [`url`](Self::url). A signature over that URL
+    /// is accepted whatever query the request has, so the handler must not trust the query.
+    ///
     /// # Errors
     ///
     /// If `url` is not a whole URL, there is no secret, or one is blank.
@@ -133,7 +136,7 @@ impl Sender {
             DeliveryId::json("/event_id"),
             as_bytes(secrets),
         )?;
-        sender.signature("square").url_on_file = true;
+        sender.signature("square").accepts_url_as_given = true;
         Ok(sender.url(url)?.signs("{url}{body}"))
     }
 
@@ -141,8 +144,9 @@ impl Sender {
     ///
     /// `url` is the public URL that Twilio calls. The request's query takes the place of the URL's
     /// own, and a URL with no path takes the request's path too, so it can serve several routes.
+    /// Otherwise the request's path must fit the URL's, as for [`url`](Self::url).
     ///
-    /// The id is a hash of the query and the form, so each status of a message is its own delivery.
+    /// The id is a hash of the signed text, so each status of a message is its own delivery.
     /// Except for messages, it also covers the unsigned `I-Twilio-Idempotency-Token`, since two
     /// requests in one call can be otherwise the same.
     ///
@@ -153,8 +157,9 @@ impl Sender {
         url: &str,
         secrets: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self, SecretError> {
-        let scheme = Scheme::Twilio(Twilio::new(url, &as_bytes(secrets))?);
-        Ok(Self::with_scheme(scheme, DeliveryId::from_fn(twilio::id)))
+        let twilio = Twilio::new(url, &as_bytes(secrets))?;
+        let id = twilio.id();
+        Ok(Self::with_scheme(Scheme::Twilio(twilio), id))
     }
 
     /// Adyen's payment webhooks, in JSON. A key is hexadecimal, as Adyen shows it.

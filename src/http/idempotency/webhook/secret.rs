@@ -8,7 +8,8 @@ use hmac::KeyInit;
 use super::format::BASE64;
 use crate::name::unquote;
 
-/// Why a sender's secrets or its URL cannot be used. It does not show them.
+/// Why a sender cannot be set up: either a secret is unusable, or the public URL is, although that
+/// is not a secret. The error shows neither.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SecretError {
@@ -20,6 +21,27 @@ pub enum SecretError {
     NotHex,
     /// The public URL is not a whole `http` or `https` URL.
     NotAUrl,
+}
+
+/// A secret without the quotes and white space around it, for code that uses the secret itself, such
+/// as a closure for [`Sender::from_fn`](super::Sender::from_fn).
+///
+/// ```
+/// assert_eq!(axum_lock::webhook::clean_secret("'secret'\n"), Ok("secret"));
+/// ```
+///
+/// # Errors
+///
+/// If the secret is blank.
+pub fn clean_secret(secret: &str) -> Result<&str, SecretError> {
+    Some(cleaned(secret))
+        .filter(|secret| !is_blank(secret.as_bytes()))
+        .ok_or(SecretError::Empty)
+}
+
+/// A bare prefix is what an unset variable leaves, so it counts as empty.
+fn is_blank(secret: &[u8]) -> bool {
+    matches!(secret, b"" | b"whsec_")
 }
 
 /// Text from a file or an environment often comes with a newline, or in quotes of either kind.
@@ -44,8 +66,7 @@ pub(super) fn spellings(
                 .to_vec(),
             Err(_) => vec![given],
         };
-        // A bare prefix is what an unset variable leaves, so it counts as empty.
-        if forms.iter().any(|form| matches!(*form, b"" | b"whsec_")) {
+        if forms.iter().any(|form| is_blank(form)) {
             return Err(SecretError::Empty);
         }
         forms.dedup();

@@ -89,7 +89,7 @@ impl Sender {
             timestamp: None,
             signed: vec![Signed::Body],
             url: None,
-            url_on_file: false,
+            accepts_url_as_given: false,
         };
         Ok(Self::with_scheme(Scheme::Signature(signature), id))
     }
@@ -153,7 +153,7 @@ impl Sender {
     }
 
     /// What stands before each signature in the header, such as `sha256=`. The header may list
-    /// several, apart by spaces, commas or semicolons; those with another prefix are ignored.
+    /// several, separated by spaces, commas or semicolons; those with another prefix are ignored.
     ///
     /// # Panics
     ///
@@ -167,6 +167,11 @@ impl Sender {
     /// The public URL that the sender calls, for `{url}` in the signed text. The request's query
     /// takes the place of the URL's own, and a URL with no path takes the request's path too.
     ///
+    /// If the URL has a path, the request's must be the same but for a fixed prefix that a proxy adds
+    /// or strips. A delivery on any other path is answered with 401.
+    ///
+    /// The result becomes a `Sender` again once it is given a signed text that has `{url}`.
+    ///
     /// # Errors
     ///
     /// If `url` is not a whole `http` or `https` URL.
@@ -175,9 +180,9 @@ impl Sender {
     ///
     /// If the sender is not of [`Sender::new`]'s scheme.
     #[track_caller]
-    pub fn url(mut self, url: &str) -> Result<Self, SecretError> {
+    pub fn url(mut self, url: &str) -> Result<SenderWithUrl, SecretError> {
         self.signature("url").url = Some(PublicUrl::parse(url)?);
-        Ok(self)
+        Ok(SenderWithUrl(self))
     }
 
     /// The text that the sender signs, if that is more than the body. It has `{body}`, and may
@@ -186,8 +191,8 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If `signed` is malformed, leaves out the body, or has `{url}` before [`url`](Self::url) was
-    /// called; or if the sender is not of [`Sender::new`]'s scheme.
+    /// If `signed` is malformed, leaves out the body, has `{url}` before [`url`](Self::url) was
+    /// called or lacks it afterwards; or if the sender is not of [`Sender::new`]'s scheme.
     #[track_caller]
     pub fn signs(mut self, signed: &str) -> Self {
         let signature = self.signature("signs");
@@ -197,6 +202,9 @@ impl Sender {
             _ if !has(Signed::Body) => "must have {body}",
             _ if has(Signed::Url) && signature.url.is_none() => {
                 "has {url}, so call `.url(..)` before giving it"
+            }
+            _ if !has(Signed::Url) && signature.url.is_some() => {
+                "must have {url}, or else leave out `.url(..)`"
             }
             None if has(Signed::Timestamp) => "has {timestamp}, so give it to `.timestamp(..)`",
             // A time in the body is signed with the body.
@@ -262,6 +270,45 @@ impl Sender {
             Scheme::Twilio(_) => Some(super::twilio::HEADER),
             Scheme::Adyen(_) | Scheme::Closure(_) => None,
         }
+    }
+}
+
+/// A sender that has a [public URL](Sender::url), and still needs the signed text that uses it.
+///
+/// A layer does not take one, so a URL cannot be given and then go unchecked:
+///
+/// ```compile_fail,E0308
+/// use axum_lock::webhook::{DeliveryId, Encoding, Sender};
+/// use axum_lock::{IdempotencyLayer, Locks};
+///
+/// let acme = Sender::new("acme-signature", Encoding::Hex, DeliveryId::body_hash(), ["secret"])?
+///     .url("https://app.example/hooks/acme")?;
+/// let once = IdempotencyLayer::webhook(&Locks::in_memory(), "acme", acme);
+/// # Ok::<(), axum_lock::webhook::SecretError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "give it a signed text that has {url}, with `signs` or `timestamp`"]
+pub struct SenderWithUrl(Sender);
+
+impl SenderWithUrl {
+    /// As [`Sender::signs`].
+    ///
+    /// # Panics
+    ///
+    /// As that does, and so if `signed` lacks `{url}`.
+    #[track_caller]
+    pub fn signs(self, signed: &str) -> Sender {
+        self.0.signs(signed)
+    }
+
+    /// As [`Sender::timestamp`].
+    ///
+    /// # Panics
+    ///
+    /// As that does, and so if `signed` lacks `{url}`.
+    #[track_caller]
+    pub fn timestamp(self, timestamp: Timestamp, signed: &str) -> Sender {
+        self.0.timestamp(timestamp, signed)
     }
 }
 

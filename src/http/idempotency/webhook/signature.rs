@@ -23,8 +23,9 @@ pub(super) struct Signature {
     pub(super) timestamp: Option<Timestamp>,
     pub(super) signed: Vec<Signed>,
     pub(super) url: Option<PublicUrl>,
-    /// The sender signs the URL that it has on file, whatever query the request arrives with.
-    pub(super) url_on_file: bool,
+    /// Whether a signature over `url` exactly as it was given is accepted too. The request's query
+    /// is then unsigned.
+    pub(super) accepts_url_as_given: bool,
 }
 
 impl Signature {
@@ -40,21 +41,26 @@ impl Signature {
             return Err(format!("the header `{name}` has no well-formed signature").into());
         }
         let timestamp = self.fresh_timestamp(delivery, header)?;
-        for url in self.urls(delivery) {
-            let text = self.text(delivery, &timestamp, &url)?;
-            if is_signed(&self.keys, &text, &signatures) {
-                return Ok(());
-            }
+        let matches = |url: &str| {
+            let text = self.text(delivery, &timestamp, url);
+            text.map(|text| is_signed(&self.keys, &text, &signatures))
+        };
+        let Some(url) = &self.url else {
+            return matches("")?.then_some(()).ok_or_else(|| MISMATCH.into());
+        };
+        let called = url.called(delivery.uri());
+        if matches(&called)? {
+            url.check_called_path(delivery)
+        } else if self.accepts_url_as_given && called != url.text && matches(&url.text)? {
+            url.check_own_path(delivery)
+        } else {
+            Err(format!("{MISMATCH}; check the public URL as well as the secret").into())
         }
-        Err(match self.url {
-            Some(_) => format!("{MISMATCH}; check the public URL as well as the secret").into(),
-            None => MISMATCH.into(),
-        })
     }
 
     /// The items of the signature's header that start with `prefix`, without it.
     fn items<'a>(&self, header: &'a str, prefix: &'static str) -> impl Iterator<Item = &'a str> {
-        // A mark that the signature's prefix has in it, as `v1,` has, does not part items.
+        // A mark that the signature's prefix has in it, as `v1,` has, does not separate items.
         let signature_prefix = self.prefix;
         header
             .split(move |letter: char| {
@@ -81,18 +87,6 @@ impl Signature {
         };
         delivery.check_time(&timestamp, TOLERANCE)?;
         Ok(timestamp)
-    }
-
-    /// What `{url}` may stand for. There is always at least one.
-    fn urls(&self, delivery: &Delivery<'_>) -> Vec<String> {
-        let Some(url) = &self.url else {
-            return vec![String::new()];
-        };
-        let mut urls = vec![url.called(delivery.uri())];
-        if self.url_on_file && !urls.contains(&url.text) {
-            urls.push(url.text.clone());
-        }
-        urls
     }
 
     fn text<'a>(

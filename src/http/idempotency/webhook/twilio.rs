@@ -8,8 +8,9 @@ use http::request::Parts;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::delivery::Delivery;
+use super::delivery::{Delivery, original_uri};
 use super::format::Encoding;
+use super::id::DeliveryId;
 use super::secret::{self, SecretError};
 use super::signature::{MISMATCH, is_signed};
 use super::url::PublicUrl;
@@ -17,6 +18,8 @@ use super::url::PublicUrl;
 pub(super) const HEADER: &str = "x-twilio-signature";
 /// The same in each retry of a request, and not signed.
 const RETRY_TOKEN: &str = "i-twilio-idempotency-token";
+/// A request with this in its signed text counts as a message.
+const MESSAGE_SID: &str = "MessageSid";
 /// Twilio sends some dozens. The cap keeps the sorting of a forged form linear in its size.
 const MAX_PARAMETERS: usize = 1000;
 
@@ -38,6 +41,11 @@ impl Twilio {
         })
     }
 
+    pub(super) fn id(&self) -> DeliveryId {
+        let url = self.url.clone();
+        DeliveryId::from_fn(move |parts, body| id(&url, parts, body))
+    }
+
     pub(super) fn verify(&self, delivery: &Delivery<'_>) -> Result<(), BoxError> {
         let signature = Encoding::Base64
             .decode(delivery.header(HEADER)?)
@@ -48,7 +56,7 @@ impl Twilio {
         let form = signed_form(delivery.parts, delivery.body)?;
         // Twilio's products differ in whether they sign the port.
         for url in self.url.without_and_with_port(delivery.uri()) {
-            let mut text = vec![url.as_bytes()];
+            let mut text = vec![url.as_str()];
             text.extend(pieces(&form));
             let matches = if is_sha1 {
                 is_signed(&self.sha1, &text, &signatures)
@@ -56,24 +64,24 @@ impl Twilio {
                 is_signed(&self.sha256, &text, &signatures)
             };
             if matches {
-                return Ok(());
+                return self.url.check_called_path(delivery);
             }
         }
         Err(format!("{MISMATCH}; check the public URL as well as the secret").into())
     }
 }
 
-/// A hash of the query and the form, since one SID has many callbacks and they have no id.
-pub(super) fn id(parts: &Parts, body: &[u8]) -> Option<String> {
-    let form = signed_form(parts, body).ok()?;
-    let signed = Sha256::new_with_prefix(parts.uri.query().unwrap_or_default());
-    let signed = pieces(&form).fold(signed, Sha256::chain_update).finalize();
-    let mut id = Sha256::new_with_prefix(signed);
+/// A hash of the signed text from the path on, since one SID has many callbacks and they have no id.
+///
+/// Nothing separates the URL, the names and the values in that text, so one signature fits every way
+/// of splitting it. The id therefore reads only the joined text.
+fn id(url: &PublicUrl, parts: &Parts, body: &[u8]) -> Option<String> {
+    let mut signed = url.path_and_query(original_uri(parts));
+    signed.extend(pieces(&signed_form(parts, body).ok()?));
+    let mut id = Sha256::new_with_prefix(Sha256::digest(&signed));
     // A message reaches each status once. But two requests in a call can be the same in all that
     // is signed, as when the caller presses one key twice, and only the token tells those apart.
-    let is_message = query(parts)
-        .chain(form)
-        .any(|(name, _)| name == "MessageSid");
+    let is_message = signed.contains(MESSAGE_SID);
     if !is_message && let Some(token) = parts.headers.get(RETRY_TOKEN) {
         id.update(token);
     }
@@ -104,7 +112,7 @@ fn query(parts: &Parts) -> form_urlencoded::Parse<'_> {
     form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes())
 }
 
-fn pieces<'a>(form: &'a [Pair<'_>]) -> impl Iterator<Item = &'a [u8]> {
+fn pieces<'a>(form: &'a [Pair<'_>]) -> impl Iterator<Item = &'a str> {
     form.iter()
-        .flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()])
+        .flat_map(|(name, value)| [name.as_ref(), value.as_ref()])
 }

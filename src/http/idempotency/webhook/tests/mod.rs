@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tower::ServiceExt;
 
-use super::Sender;
+use super::{SecretError, Sender};
 use crate::{IdempotencyLayer, Locks, Rejection};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -174,8 +174,7 @@ fn another_secret_is_refused() {
 
 #[test]
 fn a_secret_may_be_pasted_with_quotes_and_white_space() {
-    let senders = "github stripe shopify slack standard paddle square twilio adyen gitlab zoom";
-    for fixture in fixtures_of(senders) {
+    for fixture in fixtures() {
         for pasted in ["\"$\"\n", " '$'\r\n", "\"'$'\"", "$\n"] {
             let status = fixture.status_with(|changed| {
                 changed.secret = pasted.replace('$', &fixture.secret);
@@ -221,8 +220,35 @@ fn another_url_is_refused() {
 fn zooms_challenge_is_answered_as_its_package_answers() {
     let challenge = fixtures_of("zoom").pop().unwrap();
     let event = serde_json::from_str(&challenge.body).unwrap();
-    let answer = recipes::zoom_answer(&challenge.secret, &event);
-    assert_eq!(answer.unwrap(), challenge.expected["answer"]);
+    for pasted in ["$", "\"$\"\n", " '$'\r\n"] {
+        let answer = recipes::zoom_answer(&pasted.replace('$', &challenge.secret), &event);
+        assert_eq!(answer.unwrap(), challenge.expected["answer"]);
+    }
+}
+
+#[test]
+fn a_recipe_that_uses_a_secret_itself_refuses_a_blank_one() {
+    let event = serde_json::json!({ "payload": { "plainToken": "t" } });
+    for blank in ["", " \n", "''", "\" \"\n"] {
+        assert!(recipes::mailgun(blank).is_err(), "{blank:?}");
+        assert!(recipes::adyen_platforms(blank).is_err(), "{blank:?}");
+        assert_eq!(recipes::zoom_answer(blank, &event), None);
+        assert_eq!(
+            recipes::meta_challenge(blank).err(),
+            Some(SecretError::Empty)
+        );
+    }
+}
+
+#[test]
+fn another_path_is_refused() {
+    for fixture in fixtures_of("square twilio hubspot") {
+        let line = fixture.request.as_ref().unwrap();
+        let path = fixture.parts().uri.path().to_owned();
+        let other = line.replacen(&path, "/other", 1);
+        let status = fixture.status_with(|changed| changed.request = Some(other));
+        assert_eq!(status, 401, "{fixture:?}");
+    }
 }
 
 #[tokio::test]
@@ -230,7 +256,7 @@ async fn metas_challenge_is_answered_beside_the_layer() {
     let event = fixtures_of("meta").pop().unwrap();
     let once = IdempotencyLayer::webhook(&Locks::in_memory(), "meta", event.sender());
     let events = post(async || "handled").route_layer(once.body_limit(4 << 20));
-    let route = events.merge(recipes::meta_challenge("ours".into()));
+    let route = events.merge(recipes::meta_challenge("'ours'\n").unwrap());
     let challenge = |token| {
         let uri = format!("/?hub.mode=subscribe&hub.challenge=42&hub.verify_token={token}");
         Request::get(uri).body(Body::empty()).unwrap()
@@ -239,6 +265,7 @@ async fn metas_challenge_is_answered_beside_the_layer() {
     for (request, status, text) in [
         (challenge("ours"), 200, "42"),
         (challenge("other"), 403, ""),
+        (challenge(""), 403, ""),
         (post(&event.body), 200, "handled"),
         (post("{}"), 401, "does not match"),
     ] {

@@ -15,16 +15,17 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::webhook::{DeliveryId, Encoding, SecretError, Sender, Timestamp};
+use crate::webhook::{DeliveryId, Encoding, SecretError, Sender, Timestamp, clean_secret};
 
 pub(super) fn adyen_platforms(hex_key: &str) -> Result<Sender, BoxError> {
-    let (id, key) = (DeliveryId::body_hash(), hex::decode(hex_key.trim())?);
+    let id = DeliveryId::body_hash();
+    let key = hex::decode(clean_secret(hex_key)?)?;
     let sender = Sender::new("hmacsignature", Encoding::Base64, id, [key])?;
     Ok(sender.keep_for(Duration::from_secs(35 * 24 * 60 * 60)))
 }
 
 pub(super) fn discord(public_key: &str) -> Result<Sender, BoxError> {
-    let key = ed25519_dalek::VerifyingKey::try_from(&hex::decode(public_key.trim())?[..])?;
+    let key = ed25519_dalek::VerifyingKey::try_from(&hex::decode(clean_secret(public_key)?)?[..])?;
     let sender = Sender::from_fn(DeliveryId::json("/id"), move |delivery| {
         let signature = hex::decode(delivery.header("x-signature-ed25519")?)?;
         let time = delivery.header("x-signature-timestamp")?;
@@ -69,8 +70,7 @@ pub(super) fn linear(secret: &str) -> Result<Sender, SecretError> {
 }
 
 pub(super) fn mailgun(signing_key: &str) -> Result<Sender, BoxError> {
-    let key = Some(signing_key.trim()).filter(|key| !key.is_empty());
-    let key = Hmac::<Sha256>::new_from_slice(key.ok_or("the key is empty")?.as_bytes())?;
+    let key = Hmac::<Sha256>::new_from_slice(clean_secret(signing_key)?.as_bytes())?;
     let sender = Sender::from_fn(DeliveryId::json("/event-data/id"), move |delivery| {
         let time = delivery.json("/signature/timestamp")?;
         delivery.check_time(&time, Duration::from_secs(15 * 60))?;
@@ -88,13 +88,15 @@ pub(super) fn meta(app_secret: &str) -> Result<Sender, SecretError> {
     Ok(sender.prefix("sha256=").keep_for(keep))
 }
 
-pub(super) fn meta_challenge(token: String) -> MethodRouter {
-    get(async move |mut query: Query<HashMap<String, String>>| {
+pub(super) fn meta_challenge(token: &str) -> Result<MethodRouter, SecretError> {
+    let token = clean_secret(token)?.to_owned();
+    let answer = async move |mut query: Query<HashMap<String, String>>| {
         let sent = query.remove("hub.verify_token").unwrap_or_default();
         let is_meta = bool::from(sent.as_bytes().ct_eq(token.as_bytes()));
         let challenge = query.remove("hub.challenge").filter(|_| is_meta);
         challenge.ok_or(StatusCode::FORBIDDEN)
-    })
+    };
+    Ok(get(answer))
 }
 
 pub(super) fn razorpay(secret: &str) -> Result<Sender, SecretError> {
@@ -103,7 +105,7 @@ pub(super) fn razorpay(secret: &str) -> Result<Sender, SecretError> {
 }
 
 pub(super) fn sendgrid(public_key: &str) -> Result<Sender, BoxError> {
-    let der = BASE64_STANDARD.decode(public_key.trim())?;
+    let der = BASE64_STANDARD.decode(clean_secret(public_key)?)?;
     let key = p256::ecdsa::VerifyingKey::from_public_key_der(&der)?;
     Ok(Sender::from_fn(DeliveryId::body_hash(), move |delivery| {
         let signature = delivery.header("x-twilio-email-event-webhook-signature")?;
@@ -123,7 +125,7 @@ pub(super) fn zoom(secret: &str) -> Result<Sender, SecretError> {
 
 pub(super) fn zoom_answer(secret: &str, event: &Value) -> Option<Value> {
     let token = event["payload"]["plainToken"].as_str()?;
-    let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).ok()?;
+    let mac = Hmac::<Sha256>::new_from_slice(clean_secret(secret).ok()?.as_bytes()).ok()?;
     let hash = hex::encode(mac.chain_update(token).finalize().into_bytes());
     Some(json!({ "plainToken": token, "encryptedToken": hash }))
 }
