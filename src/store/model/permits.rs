@@ -88,7 +88,7 @@ impl Step<'_> {
             self.extend();
             let number = self.next_number();
             if self.permits.line.leave(self.command.holder) {
-                self.serve_line(None);
+                self.serve_line(None, None);
             }
             return Answer::Granted(number, None);
         };
@@ -112,15 +112,16 @@ impl Step<'_> {
         if let Some(wait) = self.permits.time_to_room(*kind, now) {
             return Some(wait);
         }
-        self.serve_line(Some(*holder));
+        self.serve_line(Some(*holder), None);
         match self.permits.line.head(Some(*holder), now) {
             Some(head) if head.holder != *holder => Some(head.due - now),
             _ => self.permits.time_to_room(*kind, now),
         }
     }
 
-    /// Offers permits to the waiters ahead of `asker` for as long as there is room.
-    fn serve_line(&mut self, asker: Option<Holder>) {
+    /// Offers permits to the waiters ahead of `asker` for as long as there is room. After a release of
+    /// the kind `freed`, one waiter with that same limit uses the room up.
+    fn serve_line(&mut self, asker: Option<Holder>, freed: Option<Kind>) {
         while let Some(head) = self.permits.line.head(asker, self.now)
             && Some(head.holder) != asker
             && self.permits.time_to_room(head.kind, self.now).is_none()
@@ -134,6 +135,9 @@ impl Step<'_> {
                 grant: self.next_number(),
             };
             self.signals.push(Signal::Offered(offer));
+            if Some(head.kind) == freed {
+                break;
+            }
         }
     }
 
@@ -141,7 +145,7 @@ impl Step<'_> {
         let holder = self.command.holder;
         let was_held = self.permits.holders.remove(&holder).is_some();
         if was_held || self.permits.line.leave(holder) {
-            self.serve_line(None);
+            self.serve_line(None, was_held.then_some(self.command.kind));
         }
         if was_held {
             Answer::Released { listeners: 0 }

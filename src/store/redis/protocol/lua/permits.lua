@@ -12,10 +12,22 @@ local function has_permit(key, field)
   return (tonumber(call('ZSCORE', key, field)) or 0) > now()
 end
 
--- The key lasts as long as its longest lease.
+-- The key lasts as long as its longest lease. It lives on while this call only adds to it, so one
+-- look at its TTL serves several leases.
+local lasts_for = {}
+
 local function give_permit(key, field, ttl)
   call('ZADD', key, integer(now() + ttl * 1000), field)
-  extend(key, integer(ttl))
+  local left = lasts_for[key] or call('PTTL', key)
+  if left < ttl then
+    call('PEXPIRE', key, integer(ttl))
+  end
+  lasts_for[key] = math.max(left, ttl)
+end
+
+local function drop_permit(key, field)
+  lasts_for[key] = nil
+  return call('ZREM', key, field) == 1
 end
 
 -- Returns how many milliseconds it takes at most until fewer than `limit` leases are left, or nothing
@@ -27,13 +39,14 @@ local function time_to_room(key, limit)
     if ends > now() then
       return millis_until(ends)
     end
-    call('ZREM', key, entry[1])
+    drop_permit(key, entry[1])
   end
 end
 
 -- Offers permits to the waiters ahead of `asker` for as long as there is room. Returns the head of the
--- line that is left, and how many processes listen.
-local function serve_line(key, asker)
+-- line that is left, and how many processes listen. After a release under the limit `freed`, one
+-- waiter with that same limit uses the room up.
+local function serve_line(key, asker, freed)
   local due, line = line_keys(PERMIT)
   local listeners = 0
   for _ = 1, MAX_DROPPED do
@@ -50,6 +63,9 @@ local function serve_line(key, asker)
     give_permit(key, field, life)
     leave_line(head.member, PERMIT)
     listeners = tell_line(key, field .. ' ' .. integer(head.number) .. ' ' .. integer(grant))
+    if limit == freed then
+      return nil, listeners
+    end
   end
   return first_alive(due, line, asker), listeners
 end
@@ -98,11 +114,12 @@ end
 
 -- It also gives up a place in the line. While the slot moves, the waiters are left to ask again.
 local function release_permit(key, field, value)
-  local held = call('ZREM', key, field) == 1
+  local held = drop_permit(key, field)
   if not has_companions() or not (held or leave_line(member_of(field, value, PERMIT), PERMIT)) then
     return reply_to_release(held)
   end
-  return reply_to_release(held, (select(2, serve_line(key))))
+  local _, listeners = serve_line(key, nil, held and string.match(value, '%d+$'))
+  return reply_to_release(held, listeners)
 end
 
 local function perform_on_permit(letter, key, field, value, position)
