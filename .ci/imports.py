@@ -14,7 +14,7 @@ Module = tuple[str, ...]
 
 SOURCE = Path(__file__).parent.parent / "src"
 # From the top down. A module that is not listed is below them all.
-LAYERS = ["http", "api", "scope", "engine", "store"]
+LAYERS = ["http", "api", "fleet", "scope", "engine", "store"]
 TESTS = {"tests", "shuttle_tests", "against_redis", "simulation", "properties"}
 
 

@@ -53,6 +53,16 @@ pub enum Error {
     ShuttingDown,
 }
 
+impl Error {
+    /// Its text, or what Redis said if that is the cause. It may name an address.
+    pub(crate) fn for_operator(&self) -> String {
+        match self {
+            Self::Unavailable(cause) => cause.to_string(),
+            error => error.to_string(),
+        }
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -10,6 +10,7 @@ mod backoff;
 mod config;
 mod engine;
 mod error;
+mod fleet;
 mod http;
 mod kind;
 mod name;
@@ -29,6 +30,7 @@ pub use self::api::{
 };
 pub use self::engine::Release;
 pub use self::error::{Cause, ConnectError, Error};
+pub use self::fleet::{Activity, Party};
 #[cfg(feature = "webhooks")]
 pub use self::http::idempotency::webhook;
 pub use self::http::idempotency::{

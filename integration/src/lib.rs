@@ -1,5 +1,6 @@
 //! Real servers, processes and faults on loopback, for the tests, the campaign and the benchmarks.
 
+pub mod browser;
 pub mod deployment;
 mod events;
 pub mod history;

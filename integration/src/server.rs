@@ -238,6 +238,13 @@ impl Server {
         others
     }
 
+    /// The channels of locks that anyone listens to. Each process also has two of its own.
+    pub fn lock_channels(&self) -> Vec<String> {
+        let mut channels: Vec<String> = self.run("PUBSUB CHANNELS redisson*");
+        channels.retain(|channel| !channel.contains("%%{fleet}"));
+        channels
+    }
+
     /// How many connections listen for the release of the plain lock at `key`.
     pub fn listeners(&self, key: &str) -> usize {
         self.run::<(String, usize)>(&format!("PUBSUB NUMSUB redisson_lock__channel:{{{key}}}"))

@@ -252,7 +252,7 @@ impl Builder {
 
 fn on_redis(starting: Starting, epoch: Arc<ReconnectEpoch>, settings: Settings) -> Locks {
     let locks = Locks::new(starting.into_store(), epoch, settings);
-    let host = std::env::var("HOSTNAME").unwrap_or_default();
+    let host = locks.fleet.host();
     tracing::info!(client = %locks.engine.client, pid = std::process::id(), host, "using Redis for locks");
     locks
 }

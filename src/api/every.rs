@@ -16,8 +16,9 @@ use super::locks::Locks;
 use super::ticks::{Mark, Timetable};
 use crate::backoff::Backoff;
 use crate::config::{LeaseChoice, clamp_duration};
-use crate::engine::{Engine, Label, LockRequest, MAX_ASK_PAUSE};
+use crate::engine::{Engine, Label, LockRequest, MAX_ASK_PAUSE, Role};
 use crate::error::Error;
+use crate::fleet::{Fleet, JobEntry};
 use crate::name::LockName;
 use crate::scope::{self, Guard};
 use crate::store::Failure;
@@ -52,6 +53,7 @@ const MARK_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 #[must_use = "no tick runs until `run` is awaited"]
 pub struct Every {
     engine: Arc<Engine>,
+    fleet: Arc<Fleet>,
     name: LockName,
     request: LockRequest,
     timetable: Timetable,
@@ -84,7 +86,11 @@ impl Locks {
         let name = name.into();
         Every {
             engine: self.engine.clone(),
-            request: LockRequest::new(&self.engine.settings, [&name], Label::fixed("(tick)")),
+            fleet: self.fleet.clone(),
+            request: LockRequest {
+                role: Role::Tick,
+                ..LockRequest::new(&self.engine.settings, [&name], Label::fixed("(tick)"))
+            },
             name,
             timetable: Timetable {
                 period: millis(period),
@@ -133,6 +139,7 @@ impl Every {
             first: self.timetable.last_by(self.now()),
             known: Mark::default(),
             gave_way_at: None,
+            entry: self.fleet.add_job(&self.name, Some(self.timetable.period)),
             job: &self,
             work,
         };
@@ -154,6 +161,7 @@ impl Every {
 /// One replica's part in a job.
 struct Runner<'a, W> {
     job: &'a Every,
+    entry: JobEntry,
     work: W,
     /// The last tick that was due when this replica started. It runs no earlier one, except to finish it.
     first: u64,
@@ -215,6 +223,7 @@ impl<R: JobOutcome, W: AsyncFn(Tick) -> R + Clone> Runner<'_, W> {
         self.store(Mark::started(tick)).await?;
         self.run_tick(tick, guard).await?;
         self.known = Mark::finished(tick);
+        self.entry.set_last_tick(tick);
         // The lock is kept until the mark is stored, or the next replica would run the tick again.
         let mut backoff = Backoff::default();
         while self.store(self.known).await.is_err() {
@@ -232,14 +241,16 @@ impl<R: JobOutcome, W: AsyncFn(Tick) -> R + Clone> Runner<'_, W> {
         };
         let mut backoff = Backoff::default();
         while let Some(error) = job::attempt(self.work.clone(), tick.clone()).await {
+            self.entry.set_error(Some(&error));
             let pause = backoff.next(Duration::from_millis(period) / 4);
             if job.now() + millis(pause) >= time + period {
                 tracing::error!(name = ?job.name, tick = time, error, "a tick failed, and is given up");
-                break;
+                return Ok(());
             }
             tracing::warn!(name = ?job.name, tick = time, error, "a tick failed, and will be tried again");
             job::unless_closing(&job.engine, sleep(pause)).await?;
         }
+        self.entry.set_error(None);
         Ok(())
     }
 

@@ -11,8 +11,9 @@ use super::job::{self, JobOutcome};
 use super::locks::Locks;
 use crate::backoff::Backoff;
 use crate::config::{LeaseChoice, clamp_duration};
-use crate::engine::{Engine, Label, LockRequest};
+use crate::engine::{Engine, Label, LockRequest, Role};
 use crate::error::Error;
+use crate::fleet::Fleet;
 use crate::name::LockName;
 use crate::scope::{self, Guard};
 
@@ -41,6 +42,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 #[must_use = "nobody stands for election until `run` is awaited"]
 pub struct Leader {
     engine: Arc<Engine>,
+    fleet: Arc<Fleet>,
     request: LockRequest,
     grace: Duration,
 }
@@ -51,7 +53,11 @@ impl Locks {
     pub fn leader(&self, name: impl Into<LockName>) -> Leader {
         Leader {
             engine: self.engine.clone(),
-            request: LockRequest::new(&self.engine.settings, [name], Label::fixed("(leader)")),
+            fleet: self.fleet.clone(),
+            request: LockRequest {
+                role: Role::Leader,
+                ..LockRequest::new(&self.engine.settings, [name], Label::fixed("(leader)"))
+            },
             grace: Duration::ZERO,
         }
     }
@@ -95,6 +101,7 @@ impl Leader {
     ) -> Result<Infallible, Error> {
         let (engine, name) = (&self.engine, self.request.names.first());
         let name = name.ok_or(Error::EmptyName)?;
+        let entry = self.fleet.add_job(name, None);
         let mut backoff = Backoff::default();
         loop {
             let guard = job::take(engine, &self.request).await?;
@@ -107,7 +114,9 @@ impl Leader {
                     failure = job::attempt(work, guard.clone()) => failure,
                 }
             });
-            match term.await {
+            let ended = term.await;
+            entry.set_error(ended.as_ref().ok().and_then(Option::as_deref));
+            match ended {
                 Ok(None) => tracing::info!(?name, "stepped down as the leader"),
                 Ok(Some(error)) => tracing::error!(?name, error, "the leader's work failed"),
                 Err(_) => tracing::warn!(?name, "the leader lost its lock, and was stopped"),

@@ -10,8 +10,9 @@ use super::body_budget::BodyBudget;
 use crate::config::Settings;
 use crate::engine::Engine;
 use crate::error::{Cause, Error};
+use crate::fleet::{Activity, Fleet};
 use crate::kind::Kind;
-use crate::name::LockName;
+use crate::name::{LockName, Space};
 use crate::scope::{Owner, Scope};
 use crate::store::{Backend, LockInfo, Page, ReconnectEpoch, Store};
 
@@ -28,6 +29,7 @@ use crate::store::{Backend, LockInfo, Page, ReconnectEpoch, Store};
 #[derive(Clone)]
 pub struct Locks {
     pub(crate) engine: Arc<Engine>,
+    pub(crate) fleet: Arc<Fleet>,
     pub(crate) body_budget: Arc<BodyBudget>,
 }
 
@@ -60,8 +62,11 @@ impl Locks {
         let engine = Engine::new(Store::new(store), epoch, settings);
         // Here rather than at the first lock, which may be taken on a runtime that then sits idle.
         engine.start_watchdog();
+        let fleet = Fleet::new(&engine);
+        fleet.start(&engine);
         Self {
             engine,
+            fleet,
             body_budget: BodyBudget::new(settings.body_budget),
         }
     }
@@ -79,6 +84,7 @@ impl Locks {
     /// Takes all of the locks or none. Sets that overlap cannot deadlock, whatever their order.
     #[track_caller]
     pub fn lock_all(&self, names: impl IntoIterator<Item: Into<LockName>>) -> Acquire {
+        self.fleet.start(&self.engine);
         Acquire::for_caller(&self.engine, names)
     }
 
@@ -100,6 +106,34 @@ impl Locks {
         Ok(self.engine.store.inspect(name).await?)
     }
 
+    /// Who holds `name` and who waits for it, in all processes. There is one entry for each use that the
+    /// name has at the moment: as a lock, for permits, as the key of a `once`, or as the id of a running
+    /// idempotent request.
+    ///
+    /// It asks the other processes, and gives them 400 ms to answer.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), axum_lock::Error> {
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// let _guard = locks.lock(("account", 7)).await?;
+    /// for activity in locks.who(("account", 7)).await? {
+    ///     println!("{} wait for {}", activity.waiting, activity.held_by[0]);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the name is empty, reserved or too long, or Redis is unavailable.
+    pub async fn who(&self, name: impl Into<LockName>) -> Result<Vec<Activity>, Error> {
+        let name = name.into();
+        self.engine.check_name(name.as_str())?;
+        let spaces = [Space::Lock, Space::Permits, Space::Once, Space::Request];
+        self.fleet
+            .activities(&self.engine, &spaces.map(|space| space.name_for(&name)))
+            .await
+    }
+
     /// One page of the locks that are held under the prefix, Java's included. Start with no
     /// cursor, and go on with [`Page::next`]. As with `SCAN`, a lock may appear twice.
     pub async fn list(&self, cursor: Option<&str>) -> Result<Page, Error> {
@@ -112,15 +146,15 @@ impl Locks {
 
     /// Frees a lock whoever holds it, and returns whether it was held.
     ///
-    /// A holder in another process learns of this only at its next renewal. Until then there may be
-    /// two holders, and only the fencing token protects.
+    /// Its holder is told at once, in whichever process it is, and is stopped. A holder that cannot be told,
+    /// such as Java or release 0.1.0, runs on until its next renewal, and then only the fencing token protects.
     pub async fn force_release(&self, name: impl Into<LockName>) -> Result<bool, Error> {
         let name = name.into();
         self.engine.check_name(name.as_str())?;
         tracing::warn!(?name, "forcing the release of a lock");
         self.engine
             .revoke("it was released by force", |lease| lease.name == name);
-        Ok(self.engine.store.force_release(name).await?)
+        Fleet::force_release(&self.engine, name).await
     }
 
     /// Whether this deployment serves a kind of lock. A quorum serves only plain ones, and no permits.
@@ -131,15 +165,8 @@ impl Locks {
     /// Whether locks can be granted, and how many are held and awaited here.
     pub fn status(&self) -> Status {
         let census = self.engine.census();
-        let ready = self.engine.check_open().and_then(|()| {
-            self.engine
-                .store
-                .backend()
-                .health()
-                .map_err(Error::Unavailable)
-        });
         Status {
-            ready,
+            ready: self.engine.readiness(),
             replication: self.engine.store.backend().replication(),
             client: self.engine.client,
             held: census.held,

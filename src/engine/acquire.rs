@@ -7,6 +7,7 @@ use super::policy::Policy;
 use super::queue::{Joined, Permit, Served, Ticket, no_answer};
 use super::request::{AcquireError, Deadline, LockRequest, within};
 use super::shared::Engine;
+use super::taker::Taker;
 use super::waiter::Waiter;
 use crate::name::LockName;
 
@@ -18,6 +19,7 @@ impl Engine {
         request: &LockRequest,
         name: &LockName,
         deadline: &Deadline,
+        taker: &Taker,
     ) -> Result<Arc<Lease>, AcquireError> {
         self.check_deadline(deadline)?;
         let policy = Policy::of(
@@ -26,10 +28,20 @@ impl Engine {
             request.lease,
             self.capabilities,
         );
-        let joined =
-            self.queues
-                .join(name, policy, deadline.tries_once, self.settings.max_waiters)?;
-        let (permit, is_quiet, refusal) = match joined {
+        let mut queued_since = None;
+        let presence = || {
+            let presence = taker.starts_waiting(request.kind, None);
+            queued_since = Some(presence.since);
+            presence
+        };
+        let joined = self.queues.join(
+            name,
+            policy,
+            deadline.tries_once,
+            self.settings.max_waiters,
+            presence,
+        )?;
+        let (mut permit, is_quiet, refusal) = match joined {
             Joined::Admitted { permit, is_quiet } => (permit, is_quiet, None),
             Joined::Queued {
                 ticket,
@@ -39,6 +51,7 @@ impl Engine {
                     engine: self,
                     ticket,
                 };
+                self.wait_alarm.ring();
                 if is_store_failing {
                     self.check_outage(name, deadline)?;
                 }
@@ -61,8 +74,16 @@ impl Engine {
             }
         };
         // Declared after the permit, so that its release is submitted before the next waiter's streak.
-        let mut waiter = Waiter::new(self, request, name, deadline, policy, refusal);
-        let (number, confirmation) = waiter.wait(&permit, is_quiet).await?;
+        let mut waiter = Waiter::new(
+            self,
+            request,
+            name,
+            deadline,
+            policy,
+            refusal,
+            (taker, queued_since),
+        );
+        let (number, confirmation) = waiter.wait(&mut permit, is_quiet).await?;
         let grant = waiter.into_grant(number, confirmation);
         let is_short = grant.confirmation.ttl < grant.spec.ttl;
         let lease = self.start_lease(grant, permit);

@@ -10,8 +10,8 @@
 //! A live lease whose deadline has passed is lost too, though the watchdog has yet to say so.
 
 use std::panic::Location;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -19,6 +19,7 @@ use tokio::time::Instant;
 use super::fairness::Streak;
 use super::policy::{Policy, Purpose};
 use super::queue::Permit;
+use super::taker::{Presence, Taker};
 use super::validity::{Confirmation, Validity, margin};
 use crate::backoff::Backoff;
 use crate::kind::Kind;
@@ -28,26 +29,6 @@ use crate::store::{Holder, LeaseSpec};
 
 /// The longest pause after a renewal has failed. A short lease has a shorter one.
 const MAX_RENEWAL_PAUSE: Duration = Duration::from_millis(500);
-
-pub(crate) trait LossListener: Send + Sync {
-    fn lease_lost(&self);
-}
-
-/// Identifies the task, or outside any task the thread, that this code runs on.
-pub(super) fn current_task() -> u64 {
-    let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
-    match tokio::task::try_id() {
-        Some(task) => hasher.hash_one((true, task)),
-        None => hasher.hash_one((false, std::thread::current().id())),
-    }
-}
-
-/// Whoever has a lease at present.
-#[derive(Clone)]
-pub(crate) struct Taker {
-    pub(crate) owner: Weak<dyn LossListener>,
-    pub(crate) call_site: &'static Location<'static>,
-}
 
 /// What a lease is made from.
 pub(super) struct Grant {
@@ -67,9 +48,9 @@ pub(crate) struct Lease {
     pub(super) policy: Policy,
     /// It is never extended.
     pub(super) is_fixed: bool,
-    /// A hash of the task of the job that has it, or 0. It is outside the mutex so that one lease
+    /// Its taker's [party](Taker::party), or 0. It is outside the mutex so that one lease
     /// is found quickly among many readers'.
-    job_task: AtomicU64,
+    party: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -81,7 +62,8 @@ struct State {
     /// The end of a request's longest hold.
     hold_until: Option<Instant>,
     is_renewing: bool,
-    taker: Option<Taker>,
+    /// Whoever has it at present, and since when.
+    taker: Option<(Taker, Instant)>,
     /// The queue lists the lease until `end` takes this. So dropping a lease releases nothing.
     permit: Option<Permit<Lease>>,
     /// Most leases never need this part.
@@ -177,7 +159,7 @@ impl Lease {
             ttl: grant.spec.ttl,
             policy: grant.policy,
             is_fixed: grant.is_fixed,
-            job_task: AtomicU64::new(0),
+            party: AtomicU64::new(0),
             state: Mutex::new(state),
         });
         permit.start_holding(&lease);
@@ -212,11 +194,27 @@ impl Lease {
 
     /// Its token and where it was taken, if `task` took it as a job. A request's hold ends by itself.
     pub(super) fn taken_by(&self, task: u64) -> Option<(i64, &'static Location<'static>)> {
-        if self.job_task.load(Relaxed) != task {
+        if self.party.load(Relaxed) != task {
             return None;
         }
         let state = self.state.lock();
-        Some((state.streak.fence, state.taker.as_ref()?.call_site))
+        Some((state.streak.fence, state.taker.as_ref()?.0.call_site))
+    }
+
+    pub(super) fn party(&self) -> u64 {
+        self.party.load(Relaxed)
+    }
+
+    pub(super) fn held_since(&self) -> Option<Instant> {
+        Some(self.state.lock().taker.as_ref()?.1)
+    }
+
+    /// Its holder, and when the lease ends unless it is renewed.
+    pub(super) fn presence(&self) -> Option<(Presence, Instant)> {
+        let state = self.state.lock();
+        let (taker, since) = state.taker.clone()?;
+        let kind = state.kind;
+        Some((Presence { taker, kind, since }, state.validity.end))
     }
 
     /// The time to ask the store for in a renewal. A fixed lease asks only for what it has left.
@@ -244,15 +242,8 @@ impl Lease {
             Some(seat) => Some(seat.adopt(taker.clone(), longest_hold)?.1),
             None => None,
         };
-        state.taker = Some(taker);
-        self.job_task.store(
-            if longest_hold.is_none() {
-                current_task()
-            } else {
-                0
-            },
-            Relaxed,
-        );
+        self.party.store(taker.party, Relaxed);
+        state.taker = Some((taker, now));
         state.hold_until = longest_hold.map(|longest| now + longest);
         let review = self.next_review(&state);
         Some((
@@ -375,7 +366,7 @@ impl Lease {
         state.validity.end = Instant::now();
         let taker = state.taker.take();
         drop(state);
-        if let Some(owner) = taker.and_then(|taker| taker.owner.upgrade()) {
+        if let Some(owner) = taker.and_then(|(taker, _)| taker.owner.upgrade()) {
             owner.lease_lost();
         }
         tracing::warn!(name = ?self.name, why, "lost a lock");

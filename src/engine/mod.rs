@@ -1,4 +1,4 @@
-//! Leases: taking, keeping and releasing them. The engine knows an owner only as a [`LossListener`].
+//! Leases: taking, keeping and releasing them. The engine knows an owner only as an [`OwnerLink`].
 //!
 //! A [`LockRequest`] joins its name's *queue* in this process and gets a *permit*, which lets it ask
 //! the *store*. If the store refuses, the request takes a place in the store's line, which all
@@ -25,6 +25,8 @@
 //! before it returns, so no command is submitted under a shard or a lease's state.
 
 mod acquire;
+mod activity;
+mod alarm;
 mod fairness;
 mod lease;
 mod pass;
@@ -39,16 +41,20 @@ mod shutdown;
 #[cfg(test)]
 mod shuttle_tests;
 mod subscription;
+mod taker;
 mod telemetry;
 mod token;
 mod validity;
 mod waiter;
 mod watchdog;
 
-pub(crate) use self::lease::{Lease, LossListener, Taker};
+pub(crate) use self::activity::Holding;
+pub(crate) use self::alarm::WaitAlarm;
+pub(crate) use self::lease::Lease;
 pub(crate) use self::policy::Purpose;
 pub use self::release::Release;
 pub(crate) use self::release::Report;
 pub(crate) use self::request::{AcquireError, Deadline, LockRequest, MAX_ASK_PAUSE, within};
 pub(crate) use self::shared::Engine;
+pub(crate) use self::taker::{OwnerLink, Presence, RequestLabel, Role, Taker, current_task};
 pub(crate) use self::telemetry::{HoldMeter, Label, WaitMeter};

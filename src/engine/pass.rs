@@ -20,6 +20,7 @@ use super::policy::{Policy, Purpose};
 use super::queue::{Joined, no_answer};
 use super::request::{Deadline, LockRequest, MAX_ASK_PAUSE, within};
 use super::shared::Engine;
+use super::taker::Taker;
 use super::validity::Confirmation;
 use crate::backoff::Backoff;
 use crate::error::Error;
@@ -106,6 +107,7 @@ impl Engine {
         name: &LockName,
         deadline: &Deadline,
         passes: &[String],
+        taker: &Taker,
     ) -> Result<Option<Arc<Lease>>, Error> {
         let tag = tag(name);
         for entry in passes {
@@ -130,9 +132,10 @@ impl Engine {
             if request.kind.is_exclusive() && !kind.is_exclusive() {
                 return Err(Error::Upgrade);
             }
-            let lease = self.hold_as_guest(request, spec, fence, confirmation)?;
+            let lease = self.hold_as_guest(request, spec, fence, confirmation, taker)?;
             guest.stage = Stage::Joined(lease.clone());
-            self.take_seat(&lease, request, pass, deadline).await?;
+            self.take_seat(&lease, request, pass, deadline, taker)
+                .await?;
             guest.stage = Stage::Seated;
             return Ok(Some(lease));
         }
@@ -180,12 +183,15 @@ impl Engine {
         spec: LeaseSpec,
         fence: i64,
         confirmation: Confirmation,
+        taker: &Taker,
     ) -> Result<Arc<Lease>, Error> {
         let (purpose, is_fixed) = (Purpose::Guest, request.lease.is_fixed());
         let policy = Policy::of(purpose, spec.kind, request.lease, self.capabilities);
         // A guest takes no turn, so it is never queued, and it is not one of the waiters.
         let Joined::Admitted { permit, .. } =
-            self.queues.join(&spec.name, policy, true, usize::MAX)?
+            self.queues.join(&spec.name, policy, true, usize::MAX, || {
+                taker.starts_waiting(spec.kind, None)
+            })?
         else {
             return Err(Error::Busy);
         };
@@ -209,6 +215,7 @@ impl Engine {
         request: &LockRequest,
         pass: Holder,
         deadline: &Deadline,
+        taker: &Taker,
     ) -> Result<(), Error> {
         let name = LockName::from(format!("{RESERVED}pass:{}", pass.client.simple()));
         let mut for_seat = LockRequest::new(&self.settings, [name.clone()], request.label.clone());
@@ -219,7 +226,7 @@ impl Engine {
         } else {
             Kind::Read
         };
-        let seat = self.acquire(&for_seat, &name, deadline).await?;
+        let seat = self.acquire(&for_seat, &name, deadline, taker).await?;
         if let Some(unwanted) = guest.attach_seat(seat) {
             self.release(&unwanted, None);
         }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use tokio::time::{Instant, timeout_at};
 
 use super::policy::Purpose;
+use super::taker::Role;
 use super::telemetry::Label;
 use crate::config::{LeaseChoice, Settings};
 use crate::error::Error;
@@ -31,6 +32,7 @@ pub(crate) struct LockRequest {
     pub(crate) wait: Option<Duration>,
     pub(crate) lease: LeaseChoice,
     pub(crate) label: Label,
+    pub(crate) role: Role,
     pub(crate) call_site: &'static Location<'static>,
 }
 
@@ -63,6 +65,7 @@ impl LockRequest {
             wait: None,
             lease: LeaseChoice::Usual,
             label,
+            role: Role::Caller,
             call_site: Location::caller(),
         }
     }

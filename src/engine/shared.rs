@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-use super::lease::{Lease, current_task};
+use super::alarm::WaitAlarm;
+use super::lease::Lease;
 use super::policy::Purpose;
 use super::queue::{Census, Queues};
 use super::schedule::Schedule;
+use super::taker::current_task;
 use crate::config::Settings;
 use crate::error::Error;
 use crate::kind::Kind;
@@ -27,6 +29,7 @@ pub(crate) struct Engine {
     pub(crate) client: Uuid,
     /// The requests that wait for their locks, and the spawned tasks. A shutdown waits for both.
     pub(crate) unfinished: AtomicU32,
+    pub(crate) wait_alarm: Arc<WaitAlarm>,
     pub(super) capabilities: Capabilities,
     pub(super) epoch: Arc<ReconnectEpoch>,
     pub(super) queues: Arc<Queues<Lease>>,
@@ -45,6 +48,7 @@ impl Engine {
             settings,
             client: platform::random_id(),
             unfinished: AtomicU32::new(0),
+            wait_alarm: Arc::default(),
             epoch,
             queues: Queues::new(),
             schedule: Arc::new(Schedule::new()),
@@ -88,7 +92,9 @@ impl Engine {
         name: &LockName,
     ) -> Option<(i64, &'static Location<'static>)> {
         let task = current_task();
-        self.queues.find_lease(name, |lease| lease.taken_by(task))
+        self.queues.read(name, |queue| {
+            queue.leases().find_map(|lease| lease.taken_by(task))
+        })?
     }
 
     pub(crate) fn check_name(&self, name: &str) -> Result<(), Error> {
@@ -119,6 +125,12 @@ impl Engine {
         }
     }
 
+    /// Whether a lock can be granted now.
+    pub(crate) fn readiness(&self) -> Result<(), Error> {
+        self.check_open()?;
+        self.store.backend().health().map_err(Error::Unavailable)
+    }
+
     pub(crate) fn check_open(&self) -> Result<(), Error> {
         if self.is_closing.load(Ordering::Relaxed) {
             Err(Error::ShuttingDown)
@@ -129,8 +141,9 @@ impl Engine {
 }
 
 impl Drop for Engine {
-    /// Lets the watchdog see that its engine is gone.
+    /// Lets its tasks see that their engine is gone.
     fn drop(&mut self) {
         self.schedule.changed.notify_one();
+        self.wait_alarm.ring();
     }
 }

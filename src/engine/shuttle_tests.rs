@@ -67,7 +67,12 @@ fn acquire(engine: &Arc<Engine>, kind: Kind, polls: usize) -> Option<Arc<Lease>>
     let mut request = LockRequest::new(&engine.settings, ["name"], Label::JOB);
     request.kind = kind;
     drive(
-        engine.acquire(&request, &request.names[0], &Deadline::NEVER),
+        engine.acquire(
+            &request,
+            &request.names[0],
+            &Deadline::NEVER,
+            &crate::Owner::of(engine.clone()).taker(&request),
+        ),
         polls,
     )
     .map(Result::unwrap)

@@ -54,7 +54,7 @@ impl WaitMeter {
             Error::NotALock | Error::SelfBlocked { .. } => {
                 tracing::error!(?names, %error, "no lock")
             }
-            _ => tracing::debug!(%error, "no lock"),
+            _ => tracing::debug!(?names, %error, "no lock"),
         }
         self.finish(match error {
             Error::Unavailable(_) => "unavailable",

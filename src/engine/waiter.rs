@@ -16,6 +16,7 @@ use super::queue::{Permit, no_answer};
 use super::request::{AcquireError, Deadline, LockRequest, MAX_ASK_PAUSE, within};
 use super::shared::Engine;
 use super::subscription::{Inbox, News};
+use super::taker::Taker;
 use super::validity::Confirmation;
 use crate::backoff::Backoff;
 use crate::error::{Cause, Error};
@@ -61,6 +62,8 @@ pub(super) struct Waiter<'a> {
     /// What it says if its wait runs out now.
     refusal: Option<Error>,
     inbox: Option<Inbox>,
+    /// Who waits, and since when if it was in the queue first.
+    taker: (&'a Taker, Option<Instant>),
 }
 
 /// What came of asking the store once.
@@ -80,6 +83,7 @@ impl<'a> Waiter<'a> {
         deadline: &'a Deadline,
         policy: Policy,
         refusal: Option<Error>,
+        taker: (&'a Taker, Option<Instant>),
     ) -> Self {
         let ttl = request.lease.ttl(&engine.settings);
         let spec = LeaseSpec {
@@ -98,13 +102,14 @@ impl<'a> Waiter<'a> {
             place: None,
             refusal,
             inbox: None,
+            taker,
         }
     }
 
     /// Returns the grant's number, and the store's word for it.
     pub(super) async fn wait(
         &mut self,
-        permit: &Permit<Lease>,
+        permit: &mut Permit<Lease>,
         is_quiet: bool,
     ) -> Result<(u64, Confirmation), AcquireError> {
         let mut line_use = if is_quiet {
@@ -161,11 +166,13 @@ impl<'a> Waiter<'a> {
     }
 
     /// Returns the refusal if it is final.
-    fn note_refusal(&mut self, permit: &Permit<Lease>, refusal: Error) -> Result<(), Error> {
-        permit.report_refusal(&refusal);
+    fn note_refusal(&mut self, permit: &mut Permit<Lease>, refusal: Error) -> Result<(), Error> {
+        let (taker, since) = self.taker;
+        permit.report_refusal(&refusal, || taker.starts_waiting(self.spec.kind, since));
         if !self.deadline.allows_another_try() {
             return Err(refusal);
         }
+        self.engine.wait_alarm.ring();
         self.refusal = Some(refusal);
         Ok(())
     }

@@ -15,10 +15,11 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
-use super::lease::{Chore, Lease, Taker};
+use super::lease::{Chore, Lease};
 use super::queue::Queues;
 use super::schedule::Schedule;
 use super::shared::Engine;
+use super::taker::Taker;
 use crate::platform;
 use crate::store::{BATCH_SIZE, BATCHES_IN_FLIGHT, ReconnectEpoch};
 

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 
 use super::Rejection;
 use super::grpc;
+use super::label::Label;
 use super::rejection::{Hook, RejectionStyle};
 use super::upload::{Upload, extractors_limit};
 use crate::api::Locks;
@@ -59,7 +60,10 @@ impl Context {
             ),
             None => (None, None, None, None),
         };
-        let scope = Scope::for_layer(&locks.engine, parent, terms, passes);
+        locks.fleet.start(&locks.engine);
+        let scope = Scope::for_layer(&locks.engine, parent, terms, passes, || {
+            Arc::new(Label::of(&parts))
+        });
         if upload.is_none() && !body.is_end_stream() {
             let shared = Upload::new(
                 &parts,

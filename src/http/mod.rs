@@ -7,6 +7,7 @@ mod future;
 mod grpc;
 pub(crate) mod idempotency;
 pub(crate) mod json;
+mod label;
 mod layer;
 mod lockable;
 mod locked;

@@ -15,8 +15,9 @@ pub(crate) async fn take_for_caller(
 ) -> Result<Guard, AcquireError> {
     let scope = Scope::current_for(engine, &request.names);
     let owner = match &scope {
-        Some(scope) if !needs_own_owner(scope, request) => scope.owner.clone(),
-        _ => Owner::of(engine.clone()),
+        Some(scope) if needs_own_owner(scope, request) => scope.owner.sibling(),
+        Some(scope) => scope.owner.clone(),
+        None => Owner::of(engine.clone()),
     };
     let asker = Asker {
         owner: &owner,

@@ -11,7 +11,7 @@ use super::budget::Budget;
 use super::guard::Guard;
 use super::holds::Reentry;
 use super::owner::Owner;
-use crate::engine::Engine;
+use crate::engine::{Engine, RequestLabel};
 use crate::error::Error;
 use crate::kind::Kind;
 use crate::name::LockName;
@@ -108,13 +108,14 @@ impl Scope {
         parent: Option<Arc<Self>>,
         terms: LayerTerms,
         passes: Vec<String>,
+        label: impl FnOnce() -> Arc<dyn RequestLabel>,
     ) -> Arc<Self> {
         let settings = &engine.settings;
         let (owner, wait, longest_hold) =
             match parent.as_ref().and_then(|parent| parent.find(engine)) {
                 Some(outer) => (outer.owner.clone(), None, outer.longest_hold),
                 None => (
-                    Owner::of(engine.clone()),
+                    Owner::labelled(engine.clone(), Some(label())),
                     Some(settings.wait),
                     Some(settings.longest_hold),
                 ),

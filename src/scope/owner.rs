@@ -11,7 +11,9 @@ use tokio::sync::futures::Notified;
 use tokio::time::Instant;
 
 use super::holds::{Entrant, Entry, HeldLock, Holds};
-use crate::engine::{Engine, Lease, LockRequest, LossListener, Purpose, Report, Taker};
+use crate::engine::{
+    Engine, Lease, LockRequest, OwnerLink, Purpose, Report, RequestLabel, Taker, current_task,
+};
 use crate::error::Error;
 use crate::name::LockName;
 use crate::platform::Mutex;
@@ -35,6 +37,8 @@ pub struct Owner(Arc<Inner>);
 
 struct Inner {
     engine: Arc<Engine>,
+    /// `None` for a job.
+    request: Option<Arc<dyn RequestLabel>>,
     holds: Mutex<Holds>,
     /// A lease was taken or lost, a branch gave up taking one, or an awaited guard was dropped.
     changed: Notify,
@@ -42,7 +46,11 @@ struct Inner {
     has_replaced_a_lease: AtomicBool,
 }
 
-impl LossListener for Inner {
+impl OwnerLink for Inner {
+    fn request(&self) -> Option<&dyn RequestLabel> {
+        self.request.as_deref()
+    }
+
     fn lease_lost(&self) {
         self.changed.notify_waiters();
     }
@@ -57,8 +65,18 @@ pub(super) struct Reservation<'a> {
 
 impl Owner {
     pub(crate) fn of(engine: Arc<Engine>) -> Self {
+        Self::labelled(engine, None)
+    }
+
+    /// Another owner for the same request or job.
+    pub(super) fn sibling(&self) -> Self {
+        Self::labelled(self.0.engine.clone(), self.0.request.clone())
+    }
+
+    pub(super) fn labelled(engine: Arc<Engine>, request: Option<Arc<dyn RequestLabel>>) -> Self {
         Self(Arc::new(Inner {
             engine,
+            request,
             holds: Mutex::default(),
             changed: Notify::new(),
             has_replaced_a_lease: AtomicBool::new(false),
@@ -102,19 +120,17 @@ impl Owner {
         Ok(entry)
     }
 
-    /// Makes a lease this owner's, and returns its token, unless it has run out.
-    pub(super) fn adopt(
-        &self,
-        lease: &Lease,
-        request: &LockRequest,
-        longest_hold: Option<Duration>,
-    ) -> Option<i64> {
-        let owner = Arc::downgrade(&self.0);
-        let taker = Taker {
-            owner,
+    /// How the engine knows this owner while it takes `request` on the current task.
+    pub(crate) fn taker(&self, request: &LockRequest) -> Taker {
+        Taker {
+            owner: Arc::<Inner>::downgrade(&self.0),
             call_site: request.call_site,
-        };
-        self.engine().adopt(lease, taker, longest_hold)
+            party: match &self.0.request {
+                Some(label) => Arc::as_ptr(label).addr() as u64,
+                None => current_task(),
+            },
+            role: request.role,
+        }
     }
 
     pub(super) fn share(&self, held: &HeldLock) {

@@ -429,15 +429,16 @@ impl<'a> Taking<'a> {
         let longest_hold = scope.and_then(|scope| scope.longest_hold);
         let _spending = self.spend_budget();
         loop {
-            let mut lease = None;
+            let (mut lease, taker) = (None, self.asker.owner.taker(request));
             if !passes.is_empty() {
-                lease = Box::pin(engine.join_as_guest(request, name, deadline, passes)).await?;
+                lease =
+                    Box::pin(engine.join_as_guest(request, name, deadline, passes, &taker)).await?;
             }
             let lease = match lease {
                 Some(lease) => lease,
-                None => engine.acquire(request, name, deadline).await?,
+                None => engine.acquire(request, name, deadline, &taker).await?,
             };
-            if let Some(fence) = self.asker.owner.adopt(&lease, request, longest_hold) {
+            if let Some(fence) = engine.adopt(&lease, taker, longest_hold) {
                 return Ok(HeldLock {
                     lease,
                     fence,

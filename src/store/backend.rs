@@ -30,6 +30,25 @@ pub(crate) trait Backend: Send + Sync + 'static {
 
     fn unwatch(&self, name: &LockName);
 
+    /// Whether other processes may use it too, and can be reached by a broadcast.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// The number of the Redis database.
+    fn database(&self) -> i64 {
+        0
+    }
+
+    /// Sends a JSON object to the listeners that watch `channel`, and returns how many there are.
+    fn broadcast<'a>(
+        &'a self,
+        _channel: &'a LockName,
+        _message: &'a [u8],
+    ) -> BoxFuture<'a, Result<usize, Cause>> {
+        Box::pin(async { Err(Cause::new("no other process shares this store")) })
+    }
+
     /// One page of the held locks, from an empty cursor or from the last page's.
     fn list<'a>(&'a self, cursor: &'a str) -> BoxFuture<'a, Result<Page, Error>>;
 

@@ -36,7 +36,7 @@ impl Holder {
         field.push_str(itoa::Buffer::new().format(self.serial));
     }
 
-    pub(super) fn parse(field: &str) -> Option<Self> {
+    pub(crate) fn parse(field: &str) -> Option<Self> {
         let (client, serial) = field.split_once(':')?;
         Some(Self {
             client: client.parse().ok()?,
@@ -113,10 +113,10 @@ pub(crate) enum Op {
     ReadMark,
     /// Makes the name's mark at least this, and keeps it for `ttl`.
     RaiseMark(u64),
-    /// Answers `Held` or `NotHeld`.
+    /// Answers `Held` or `NotHeld`. With the kind of a permit, it looks at permits.
     Inspect,
-    /// Frees the lock, whoever holds it.
-    Break,
+    /// Frees the lock, whoever holds it, and broadcasts who that was on this channel.
+    Break(LockName),
 }
 
 /// What an acquire does about the name's line of waiters.

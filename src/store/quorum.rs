@@ -60,7 +60,7 @@ impl Quorum {
         self.members.len() / 2 + 1
     }
 
-    fn broadcast(&self, command: &Command) -> Ballots {
+    fn ask_all(&self, command: &Command) -> Ballots {
         self.ask(0..self.members.len(), command)
     }
 
@@ -159,7 +159,7 @@ impl Quorum {
             _ => Err(no_majority(tally.failure)),
         };
         if acquiring && !matches!(outcome, Ok(Answer::Granted(..))) {
-            drop(self.broadcast(&command.with(Op::Release(ReleaseMode::Quiet))));
+            drop(self.ask_all(&command.with(Op::Release(ReleaseMode::Quiet))));
         }
         outcome
     }
@@ -219,7 +219,7 @@ fn no_majority(last: Option<Failure>) -> Failure {
 
 impl Backend for Quorum {
     fn submit(&self, command: Command, reply: Reply) {
-        let ballots = self.broadcast(&command);
+        let ballots = self.ask_all(&command);
         if !matches!(reply, Reply::Nobody) {
             let quorum = self.clone();
             platform::spawn(&self.runtime, async move {
@@ -227,7 +227,7 @@ impl Backend for Quorum {
                 let granted = matches!(outcome, Ok(Answer::Granted(..)));
                 if !reply.send(outcome) && granted {
                     // Its waiter's own release may have overtaken this grant.
-                    drop(quorum.broadcast(&command.with(Op::Release(ReleaseMode::Announce))));
+                    drop(quorum.ask_all(&command.with(Op::Release(ReleaseMode::Announce))));
                 }
             });
         }
@@ -241,6 +241,26 @@ impl Backend for Quorum {
 
     fn unwatch(&self, name: &LockName) {
         self.members.iter().for_each(|member| member.unwatch(name));
+    }
+
+    fn is_shared(&self) -> bool {
+        self.members.iter().any(|member| member.is_shared())
+    }
+
+    fn database(&self) -> i64 {
+        self.members.first().map_or(0, |member| member.database())
+    }
+
+    /// Everyone listens to every member, so one is enough.
+    fn broadcast<'a>(
+        &'a self,
+        channel: &'a LockName,
+        message: &'a [u8],
+    ) -> BoxFuture<'a, Result<usize, Cause>> {
+        match self.members.iter().find(|member| member.health().is_ok()) {
+            Some(member) => member.broadcast(channel, message),
+            None => Box::pin(async { Err(Cause::new("no member of the quorum is up")) }),
+        }
     }
 
     /// The cursor is `<member>/<that member's cursor>`.

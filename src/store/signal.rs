@@ -10,6 +10,9 @@ pub(crate) type Signals = SmallVec<[Signal; 1]>;
 pub(crate) trait Listener: Send + Sync {
     /// It may be called under the store's own mutexes, so it must be brief and must not call back.
     fn hear(&self, signal: Signal);
+
+    /// Takes what a process has [broadcast](super::Backend::broadcast), under the same terms.
+    fn receive(&self, _message: &[u8]) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,7 +15,7 @@ use super::command::{
 use super::listing::LockInfo;
 use super::proof::Provisional;
 use crate::kind::Kind;
-use crate::name::LockName;
+use crate::name::{LockName, Space};
 
 #[derive(Clone)]
 pub(crate) struct Store(Arc<dyn Backend>);
@@ -207,7 +207,11 @@ impl Store {
     }
 
     pub(crate) fn inspect(&self, name: LockName) -> Pending<Option<LockInfo>> {
-        self.call(Command::on(name, Op::Inspect), |answer| match answer {
+        let mut command = Command::on(name, Op::Inspect);
+        if Space::of(&command.name).0 == Space::Permits {
+            command.kind = Kind::Permits(0);
+        }
+        self.call(command, |answer| match answer {
             Answer::Held(lock) => Some(Some(*lock)),
             Answer::NotHeld => Some(None),
             _ => None,
@@ -215,8 +219,8 @@ impl Store {
     }
 
     /// Returns whether the lock was held.
-    pub(crate) fn force_release(&self, name: LockName) -> Pending<bool> {
-        self.call(Command::on(name, Op::Break), was_there)
+    pub(crate) fn force_release(&self, name: LockName, channel: LockName) -> Pending<bool> {
+        self.call(Command::on(name, Op::Break(channel)), was_there)
     }
 
     /// Deletes a record, and returns whether there was one.

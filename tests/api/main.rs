@@ -20,5 +20,6 @@ mod supervision;
 mod support;
 mod tenants;
 mod uploads;
+mod warnings;
 #[cfg(feature = "webhooks")]
 mod webhooks;

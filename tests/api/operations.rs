@@ -16,9 +16,18 @@ async fn the_admin_routes_list_and_release_only_if_asked() {
     let get = async |path: &str| {
         serde_json::from_slice::<Value>(&reading.ask(&format!("GET {path}")).await.body).unwrap()
     };
-    let guard = locks.lock("a:\"<b>").kind(Kind::Write).await.unwrap();
+    let (acquire, line) = (locks.lock("a:\"<b>"), line!());
+    let guard = acquire.kind(Kind::Write).await.unwrap();
     let holder = format!("{}:1", locks.status().client);
-    let page = json!({"locks": [{"name": "a:\"<b>", "kind": "write", "holders": [holder], "ttl_ms": 30_000}], "next": null});
+    let party = json!({
+        "host": get("/overview").await["fleet"]["processes"][0]["host"].as_str().unwrap(), "pid": std::process::id(),
+        "label": format!("{}:{line}", file!()), "request_id": null, "held_ms": 0, "waited_ms": null,
+    });
+    let lock = json!({
+        "name": "a:\"<b>", "kind": "write", "holders": [holder], "ttl_ms": 30_000,
+        "held_by": [party], "holding": 1, "waiters": [], "waiting": 0, "limit": null,
+    });
+    let page = json!({"locks": [lock], "next": null});
     assert_eq!(
         [get("/locks").await, get("/locks?name=a:%22%3Cb%3E").await],
         [page.clone(), page]
@@ -50,6 +59,18 @@ async fn the_admin_routes_list_and_release_only_if_asked() {
         .ask("GET /locks?Name=a")
         .await
         .assert_problem(400, "`name`");
+
+    let permit = locks.lock("export").permits(2).await.unwrap();
+    let last = get("/locks").await["locks"]
+        .as_array_mut()
+        .unwrap()
+        .pop()
+        .unwrap();
+    assert_eq!(
+        [&last["name"], &last["kind"], &last["limit"]],
+        [&json!("export"), &json!("permits"), &json!(2)]
+    );
+    drop(permit);
 
     assert_eq!(
         reading.ask("DELETE /locks?name=a:%22%3Cb%3E").await.status,

@@ -16,6 +16,7 @@ mod limits;
 mod logins;
 mod model;
 mod order;
+mod page;
 mod partitions;
 mod processes;
 mod redis;

@@ -83,7 +83,7 @@ async fn a_killed_subscriber_comes_back_and_its_waiters_try_again() {
         let waiters = [queue(&b, b.lock("x")).await, queue(&b, b.lock("y")).await];
         until_asleep(&server, "lock:y").await;
         server.exec("DEL lock:x lock:y");
-        assert_eq!(server.run::<u32>("CLIENT KILL TYPE pubsub"), 1);
+        assert_eq!(server.run::<u32>("CLIENT KILL TYPE pubsub"), 2);
         timed(join_all(waiters.map(async |waiter| {
             waiter.await.unwrap().unwrap().release().await
         })))
@@ -146,7 +146,7 @@ async fn contended_and_cancelled_names_leave_nothing_behind() {
     until_idle(&b).await;
     until_no_keys(&server).await;
     eventually("no channel is left", async || {
-        server.run::<Vec<String>>("PUBSUB CHANNELS").is_empty()
+        server.lock_channels().is_empty()
     })
     .await;
     eventually("no task is left", async || tasks() <= before + 1).await;

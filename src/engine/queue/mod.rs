@@ -10,5 +10,6 @@ mod table;
 mod ticket;
 
 pub(super) use self::permit::Permit;
+pub(super) use self::state::Queue;
 pub(super) use self::table::{Census, Queues};
 pub(super) use self::ticket::{Joined, Served, Ticket, no_answer};

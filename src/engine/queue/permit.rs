@@ -7,6 +7,7 @@ use super::table::Queues;
 use crate::engine::fairness::Courtesy;
 use crate::engine::request::AcquireError;
 use crate::engine::subscription::{Inbox, Subscription};
+use crate::engine::taker::Presence;
 use crate::error::Error;
 use crate::name::LockName;
 use crate::store::{Holder, Store};
@@ -21,7 +22,8 @@ pub(in crate::engine) struct Permit<T> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    Asking,
+    /// With its number among the refused, once it is one of them.
+    Asking(Option<u32>),
     /// The address of its lease in the queue's list.
     Holding(usize),
     Releasing,
@@ -42,7 +44,7 @@ impl<T> Permit<T> {
         Self {
             queues: queues.clone(),
             name: name.clone(),
-            stage: Stage::Asking,
+            stage: Stage::Asking(None),
             has_turn,
         }
     }
@@ -79,9 +81,16 @@ impl<T> Permit<T> {
             .with(&self.name, |queue| queue.contest.as_mut()?.courtesy.take())
     }
 
-    /// Tells the queue why the store gave no lease.
-    pub(in crate::engine) fn report_refusal(&self, refusal: &Error) {
+    /// Tells the queue why the store gave no lease, and who waits because of that.
+    pub(in crate::engine) fn report_refusal(
+        &mut self,
+        refusal: &Error,
+        presence: impl FnOnce() -> Presence,
+    ) {
         self.queues.with(&self.name, |queue| {
+            if let Stage::Asking(number @ None) = &mut self.stage {
+                *number = Some(queue.list_refused(presence()));
+            }
             if matches!(refusal, Error::Busy) {
                 queue.is_contended = true;
             }
@@ -160,7 +169,12 @@ impl Stage {
     /// Takes a permit out of this stage's count.
     fn leave<T>(self, queue: &mut Queue<T>, has_turn: bool) {
         match self {
-            Self::Asking => queue.asking -= 1,
+            Self::Asking(refused) => {
+                queue.asking -= 1;
+                if let Some(number) = refused {
+                    queue.contest().refused.remove(&number);
+                }
+            }
             Self::Releasing => queue.releasing -= 1,
             Self::Holding(address) => {
                 let is_ours = |lease: &Arc<T>| Arc::as_ptr(lease).addr() == address;

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use crate::engine::fairness::Courtesy;
 use crate::engine::request::AcquireError;
 use crate::engine::subscription::Subscription;
+use crate::engine::taker::Presence;
 use crate::error::Error;
 
 /// What ends a wait in the queue.
@@ -19,7 +20,7 @@ pub(super) enum Admission<T> {
     Refused(AcquireError),
 }
 
-pub(super) struct Queue<T> {
+pub(in crate::engine) struct Queue<T> {
     /// Each permit is counted in exactly one of these three.
     pub(super) asking: u32,
     pub(super) leases: SmallVec<[Arc<T>; 1]>,
@@ -39,6 +40,9 @@ pub(super) struct Contest<T> {
     /// Those who stay only until the name is known to be held.
     trying_once: BTreeSet<u64>,
     next_ticket: u64,
+    /// The permits that the store has refused, by a number of their own.
+    pub(super) refused: BTreeMap<u32, Presence>,
+    next_refused: u32,
     /// The store's last word to a permit with the turn, unless that was a grant.
     pub(super) refusal: Option<Error>,
     /// Counts the times that the name was seen to be held.
@@ -51,6 +55,7 @@ pub(super) struct Contest<T> {
 
 struct Queued<T> {
     takes_hand_over: bool,
+    presence: Presence,
     sender: oneshot::Sender<Admission<T>>,
 }
 
@@ -75,6 +80,8 @@ impl<T> Queue<T> {
                 waiting: BTreeMap::new(),
                 trying_once: BTreeSet::new(),
                 next_ticket: 0,
+                refused: BTreeMap::new(),
+                next_refused: 0,
                 refusal: None,
                 sightings: 0,
                 subscription: None,
@@ -82,6 +89,26 @@ impl<T> Queue<T> {
                 idle_since: None,
             })
         })
+    }
+
+    pub(in crate::engine) fn leases(&self) -> impl Iterator<Item = &Arc<T>> {
+        self.leases.iter()
+    }
+
+    /// Those who are queued, and those whom the store has refused.
+    pub(in crate::engine) fn waits(&self) -> impl Iterator<Item = &Presence> {
+        self.contest.iter().flat_map(|contest| {
+            let queued = contest.waiting.values().map(|queued| &queued.presence);
+            contest.refused.values().chain(queued)
+        })
+    }
+
+    /// Returns its number in [`Contest::refused`].
+    pub(super) fn list_refused(&mut self, presence: Presence) -> u32 {
+        let contest = self.contest();
+        contest.next_refused = contest.next_refused.wrapping_add(1);
+        contest.refused.insert(contest.next_refused, presence);
+        contest.next_refused
     }
 
     pub(super) fn queued(&self) -> usize {
@@ -128,6 +155,7 @@ impl<T> Queue<T> {
         &mut self,
         takes_hand_over: bool,
         tries_once: bool,
+        presence: Presence,
     ) -> (u64, oneshot::Receiver<Admission<T>>) {
         let (sender, receiver) = oneshot::channel();
         let contest = self.contest();
@@ -137,6 +165,7 @@ impl<T> Queue<T> {
             number,
             Queued {
                 takes_hand_over,
+                presence,
                 sender,
             },
         );

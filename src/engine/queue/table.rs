@@ -142,26 +142,27 @@ impl<T> Queues<T> {
             .is_some_and(|queue| queue.hand_over(lease, prepare))
     }
 
-    pub(in crate::engine) fn find_lease<R>(
+    /// `read` runs under a shard's mutex.
+    pub(in crate::engine) fn read<R>(
         &self,
         name: &LockName,
-        find: impl Fn(&T) -> Option<R>,
+        read: impl FnOnce(&Queue<T>) -> R,
     ) -> Option<R> {
-        let shard = self.shard(name).lock();
-        let leases = &shard.queues.get(name)?.leases;
-        leases.iter().find_map(|lease| find(lease))
+        self.shard(name).lock().queues.get(name).map(read)
+    }
+
+    /// `visit` runs under a shard's mutex.
+    pub(in crate::engine) fn for_each(&self, mut visit: impl FnMut(&LockName, &Queue<T>)) {
+        for shard in &self.shards {
+            for (name, queue) in &shard.lock().queues {
+                visit(name, queue);
+            }
+        }
     }
 
     /// `visit` runs under a shard's mutex.
     pub(in crate::engine) fn for_each_lease(&self, mut visit: impl FnMut(&Arc<T>)) {
-        for shard in &self.shards {
-            let shard = shard.lock();
-            shard
-                .queues
-                .values()
-                .flat_map(|queue| &queue.leases)
-                .for_each(&mut visit);
-        }
+        self.for_each(|_, queue| queue.leases().for_each(&mut visit));
     }
 
     pub(in crate::engine) fn census(&self, is_counted: impl Fn(&T) -> bool) -> Census {

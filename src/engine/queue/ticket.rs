@@ -9,6 +9,7 @@ use super::state::{Admission, Queue};
 use super::table::Queues;
 use crate::engine::policy::Policy;
 use crate::engine::request::AcquireError;
+use crate::engine::taker::Presence;
 use crate::error::{Cause, Error};
 use crate::name::LockName;
 
@@ -51,6 +52,7 @@ impl<T> Queues<T> {
         policy: Policy,
         tries_once: bool,
         max_waiters: usize,
+        presence: impl FnOnce() -> Presence,
     ) -> Result<Joined<'a, T>, Error> {
         self.with(name, |queue| {
             let must_queue = policy.takes_turns && queue.is_turn_taken;
@@ -66,7 +68,7 @@ impl<T> Queues<T> {
                 return Err(Error::TooManyWaiters);
             }
             if must_queue {
-                let (number, receiver) = queue.enqueue(policy.hands_over, tries_once);
+                let (number, receiver) = queue.enqueue(policy.hands_over, tries_once, presence());
                 let (receiver, sightings) = (Some(receiver), queue.sightings());
                 return Ok(Joined::Queued {
                     ticket: Ticket {

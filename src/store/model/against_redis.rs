@@ -135,7 +135,7 @@ async fn compare(redis: &dyn Backend, seed: u64) -> Result<(), String> {
             ttl: Duration::from_secs(60),
         };
         let mut commands = vec![command.clone()];
-        commands.extend((!is_claim && !is_permits).then(|| command.with(Op::Inspect)));
+        commands.extend((!is_claim).then(|| command.with(Op::Inspect)));
         for command in commands {
             let (expected, real) = (
                 gist(model.run(&command, now).0),

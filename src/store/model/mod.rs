@@ -160,8 +160,8 @@ impl Step<'_> {
                 Some(info) => Answer::Held(Box::new(info)),
                 None => Answer::NotHeld,
             },
-            Op::Break if self.lock().is_some() => self.free(),
-            Op::Break => Answer::NotHeld,
+            Op::Break(_) if self.lock().is_some() => self.free(),
+            Op::Break(_) => Answer::NotHeld,
         }
     }
 

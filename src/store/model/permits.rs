@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::line::Line;
 use crate::kind::Kind;
 use crate::store::command::{Answer, Busy, Command, Holder, LineUse, Op, Place};
+use crate::store::listing::LockInfo;
 use crate::store::signal::{Offer, Signal, Signals};
 
 /// One name's holders, each with the end of its lease, and its line.
@@ -60,8 +61,30 @@ impl Step<'_> {
                 Answer::Extended(None)
             }
             Op::Release(_) => self.release(),
+            Op::Inspect => self.inspect(),
             _ => Answer::NotHeld,
         }
+    }
+
+    fn inspect(&self) -> Answer {
+        let alive = || {
+            self.permits
+                .holders
+                .iter()
+                .filter(|(_, end)| self.now < **end)
+        };
+        let Some(last_end) = alive().map(|(_, end)| *end).max() else {
+            return Answer::NotHeld;
+        };
+        Answer::Held(Box::new(LockInfo {
+            name: self.command.name.clone(),
+            kind: self.command.kind,
+            holders: alive()
+                .take(LockInfo::MAX_HOLDERS)
+                .map(|(holder, _)| holder.to_string())
+                .collect(),
+            ttl: last_end - self.now,
+        }))
     }
 
     fn is_held(&self) -> bool {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use deadpool_redis::redis::Cmd;
 use deadpool_redis::redis::cluster_routing::Slot;
 use futures_util::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
@@ -366,6 +367,29 @@ impl Backend for Client {
 
     fn unwatch(&self, name: &LockName) {
         _ = self.with_node(name, |node| node.subscriber.unwatch(name));
+    }
+
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    fn database(&self) -> i64 {
+        self.context.dialer.database()
+    }
+
+    fn broadcast<'a>(
+        &'a self,
+        channel: &'a LockName,
+        message: &'a [u8],
+    ) -> BoxFuture<'a, Result<usize, Cause>> {
+        Box::pin(async move {
+            let mut connection = self.with_node(channel, Node::connection)??;
+            let publish = Cmd::publish(self.context.keys.line_channel(channel), message);
+            publish
+                .query_async(&mut connection.redis)
+                .await
+                .map_err(Cause::new)
+        })
     }
 
     fn list<'a>(&'a self, cursor: &'a str) -> BoxFuture<'a, Result<Page, Error>> {

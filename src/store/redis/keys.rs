@@ -11,7 +11,8 @@ use crate::name::{LockName, RESERVED};
 /// Redisson's channel for plain locks, and its channel for read/write locks.
 pub(crate) const CHANNELS: [&str; 2] = ["redisson_lock__channel:", "redisson_rwlock:"];
 
-/// The crate's own channel, for what happens in a name's line. The ACL for Redisson's covers it.
+/// The crate's own channel, for what happens in a name's line and for broadcasts.
+/// The ACL for Redisson's covers it.
 pub(crate) const LINE_CHANNEL: &str = "redisson_lock__channel:%%";
 
 /// The three sorted sets of a name's line. `lua/line.lua` takes them in this order.
@@ -80,6 +81,10 @@ impl Keys {
     pub(crate) fn write_channel(&self, name: &LockName, out: &mut String) {
         out.push_str(CHANNELS[0]);
         self.write_tagged(name, out);
+    }
+
+    pub(crate) fn line_channel(&self, name: &LockName) -> String {
+        LINE_CHANNEL.to_owned() + &self.tagged(name)
     }
 
     pub(crate) fn tagged(&self, name: &LockName) -> String {

@@ -157,7 +157,7 @@ pub async fn leftovers(world: &World) -> Vec<String> {
                 .deployment
                 .nodes
                 .iter()
-                .flat_map(|node| node.run::<Vec<String>>("PUBSUB CHANNELS redisson*")),
+                .flat_map(|node| node.lock_channels()),
         );
         for (index, process) in world.processes.iter().enumerate() {
             for field in ["held", "waiting", "names"] {

@@ -111,6 +111,16 @@ async fn stored(
     report.await.map(Json)
 }
 
+/// Works under the layer's lock, and then takes a second one. Two of these can deadlock.
+async fn stacked(
+    State(locks): State<Locks>,
+    Path((_, second)): Path<(String, String)>,
+    Query(params): Query<Params>,
+) -> Result<Answer, axum_lock::Error> {
+    let answer = work(&params, None).await;
+    locks.lock(("res", second)).run(async |_| answer).await
+}
+
 async fn streamed(Query(params): Query<Params>, guard: Guard) -> (StatusCode, Body) {
     let status =
         StatusCode::from_u16(params.status.unwrap_or(200)).unwrap_or(StatusCode::BAD_REQUEST);
@@ -196,6 +206,16 @@ fn routes(locks: &Locks, wait: Option<Duration>) -> Result<Router, Box<dyn Error
             post(stored)
                 .route_layer(LockLayer::scope(locks))
                 .with_state(locks.clone()),
+        )
+        .route(
+            "/stacked/{id}/{second}",
+            post(stacked)
+                .route_layer(named.clone())
+                .with_state(locks.clone()),
+        )
+        .nest(
+            "/ops/forcing",
+            Admin::new(locks).allow_force_release().router(),
         )
         .nest("/admin", Admin::new(locks).router());
     if locks.supports(Kind::Fair) {

@@ -1,5 +1,6 @@
 //! The behaviour suite: written once, and run on every store.
 
+mod fleet;
 mod idempotency;
 mod jobs;
 mod kinds;
@@ -73,6 +74,7 @@ pub async fn run(builder: Builder, url: Option<&str>) {
             .chain(kinds::CASES)
             .chain(permits::CASES)
             .chain(jobs::CASES)
+            .chain(fleet::CASES)
             .chain(idempotency::CASES),
     );
     let failed: Vec<_> = cases

@@ -100,6 +100,10 @@ impl Dialer {
         })
     }
 
+    pub(super) fn database(&self) -> i64 {
+        self.seed.redis_settings().db()
+    }
+
     pub(super) fn first_host(&self) -> Endpoint {
         Endpoint::from(self.seed.addr())
     }

@@ -5,7 +5,7 @@
 //! | main | always | locks and small records, by a [`writer`]; the [`monitor`]'s checks |
 //! | side | if it may have replicas | the monitor's `WAIT` |
 //! | bulk | for the first large record | large records, by a second writer |
-//! | pub/sub | for the first waiter | the [`subscriber`]'s channels |
+//! | pub/sub | for the first waiter, or if it has the fleet's channel | the [`subscriber`]'s channels |
 
 mod backlog;
 mod handshake;

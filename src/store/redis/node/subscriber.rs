@@ -1,4 +1,5 @@
-//! One node's pub/sub connection, which carries the signals of the names that have waiters.
+//! One node's pub/sub connection, which carries the signals of the names that have waiters, and
+//! the broadcasts between processes.
 //!
 //! It never resubscribes. When subscriptions may be gone it tells their listeners so, and the
 //! waiters watch again through the client, which knows where the name lives now.
@@ -224,7 +225,11 @@ impl Shared {
                 PushKind::Message | PushKind::SMessage,
                 [Value::BulkString(channel), Value::BulkString(message)],
             ) => {
-                if let Some((tagged, signal)) = read_message(channel, message)
+                if let Some(tagged) = read_broadcast(channel, message) {
+                    if let Some(watcher) = self.wanted.lock().listeners.get(tagged) {
+                        watcher.listener.receive(message);
+                    }
+                } else if let Some((tagged, signal)) = read_message(channel, message)
                     && let Some(watcher) = self.wanted.lock().listeners.get(tagged)
                 {
                     watcher.listener.hear(signal);
@@ -237,6 +242,12 @@ impl Shared {
             _ => {}
         }
     }
+}
+
+/// Returns the part of the channel that is its name, if the message is a broadcast.
+fn read_broadcast<'a>(channel: &'a [u8], message: &[u8]) -> Option<&'a str> {
+    let tagged = str::from_utf8(channel).ok()?.strip_prefix(LINE_CHANNEL)?;
+    message.starts_with(b"{").then_some(tagged)
 }
 
 /// Returns the part of the channel that names the lock, and the signal. A message that only counts

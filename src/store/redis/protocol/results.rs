@@ -143,7 +143,7 @@ fn lock_info(command: &Command, lock: Value) -> Option<LockInfo> {
     let kind = match mode.as_str() {
         "read" => Kind::Read,
         "write" => Kind::Write,
-        _ => Kind::Plain,
+        _ => command.kind,
     };
     Some(LockInfo {
         name: command.name.clone(),

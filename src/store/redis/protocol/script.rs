@@ -166,7 +166,7 @@ pub(super) fn encode(header: &Header<'_>, calls: &[Call]) -> Cmd {
         put_field_and_value(&mut out, &call.command);
     }
     for call in calls {
-        put_extras(&mut out, call);
+        put_extras(&mut out, header.keys, call);
     }
     out.cmd
 }
@@ -223,7 +223,9 @@ fn flags(header: &Header<'_>) -> &'static str {
 
 fn put_field_and_value(out: &mut Encoder, command: &Command) {
     out.put(|text| command.holder.write(text));
-    if let Kind::Permits(limit) = command.kind {
+    if let Kind::Permits(limit) = command.kind
+        && !matches!(command.op, Op::Inspect)
+    {
         return out.put(|text| {
             text.push_str(itoa::Buffer::new().format(command.ttl.as_millis() as u64));
             text.extend(["/", itoa::Buffer::new().format(limit)]);
@@ -231,15 +233,21 @@ fn put_field_and_value(out: &mut Encoder, command: &Command) {
     }
     out.cmd.arg(match command.op {
         Op::Fence { floor } => floor,
-        Op::Inspect | Op::Break => LockInfo::MAX_HOLDERS as u64,
+        Op::Inspect | Op::Break(_) => LockInfo::MAX_HOLDERS as u64,
         _ => command.ttl.as_millis() as u64,
     });
 }
 
-fn put_extras(out: &mut Encoder, call: &Call) {
+fn put_extras(out: &mut Encoder, keys: &Keys, call: &Call) {
     let readers = readers_to_check(call);
     match &call.command.op {
         Op::Join(host) => out.put(|text| host.write(text)),
+        Op::Break(channel) => {
+            let name = serde_json::Value::from(call.command.name.as_str());
+            out.cmd.arg(keys.line_channel(channel));
+            out.cmd
+                .arg(format!(r#"{{"forced_release":{{"name":{name},"holders":"#));
+        }
         Op::RaiseMark(mark) => _ = out.cmd.arg(mark),
         Op::Record(record) => _ = out.cmd.arg(&record[..]),
         Op::Acquire(line_use) if !readers.is_empty() => {
@@ -281,7 +289,7 @@ fn operation_letter(call: &Call, restores: bool) -> u8 {
         Op::ReadMark => b'm',
         Op::RaiseMark(_) => b'M',
         Op::Inspect => b'i',
-        Op::Break => b'b',
+        Op::Break(_) => b'b',
     }
 }
 

@@ -18,12 +18,15 @@ local function inspect(key, most)
   return { ttl, mode or '', holders }
 end
 
-local function force_release(key, most)
+-- `notice` is a message up to its list of holders, which are made of digits, letters and signs that JSON
+-- does not escape. It goes out before the waiters are woken, so that the holders hear first.
+local function force_release(key, most, channel, notice)
   local lock = inspect(key, most)
   if lock == NOT_HELD then
     return NOT_HELD
   end
   call('DEL', key)
+  try('PUBLISH', channel, notice .. '["' .. table.concat(lock[3], '","') .. '"]}}')
   if lock[2] == '' then
     publish(key, PLAIN, WAKE_ONE)
   else

@@ -53,7 +53,7 @@ local function perform(letter, key, field, value, kind, position)
   elseif letter == 'm' then return read_mark(key)
   elseif letter == 'M' then return raise_mark(key, value, next_extra())
   elseif letter == 'i' then return inspect(key, value)
-  elseif letter == 'b' then return force_release(key, value)
+  elseif letter == 'b' then return force_release(key, value, next_extra(), next_extra())
   end
   error('ERR no such operation', 0)
 end

@@ -122,11 +122,19 @@ local function release_permit(key, field, value)
   return reply_to_release(held, listeners)
 end
 
+-- Returns as `inspect` does.
+local function inspect_permits(key, most)
+  local holders = call('ZRANGEBYSCORE', key, '(' .. integer(now()), '+inf', 'LIMIT', 0, most)
+  return holders[1] and { call('PTTL', key), '', holders } or NOT_HELD
+end
+
 local function perform_on_permit(letter, key, field, value, position)
   if letter == 'a' or letter == 'l' or letter == 'L' then
     return acquire_permit(key, field, value, position, letter == 'L')
   elseif letter == 'n' or letter == 'N' then
     return renew_permit(key, field, value, letter == 'N')
+  elseif letter == 'i' then
+    return inspect_permits(key, value)
   end
   return release_permit(key, field, value)
 end

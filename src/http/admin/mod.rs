@@ -1,5 +1,7 @@
 //! Routes for operators.
 
+mod page;
+
 use std::collections::HashMap;
 
 use axum::extract::{Query, RawQuery, State};
@@ -12,19 +14,22 @@ use serde_json::{Value, json};
 use super::Rejection;
 use crate::api::Locks;
 use crate::error::Error;
+use crate::fleet::Activity;
 use crate::name::{LockName, unquote};
 use crate::store::LockInfo;
 
 type Params = Query<HashMap<String, String>>;
 
-/// Routes that show who holds what. They show lock names and holders, so mount them behind your
-/// own authentication.
+/// A live page, and JSON routes, that show who holds and awaits what in all processes. They show lock
+/// names, routes and host names, so mount them behind your own authentication.
 ///
 /// | Route | Answer |
 /// |---|---|
+/// | `GET /` | the page. Nested under `/admin`, this is `/admin` |
+/// | `GET /overview?search=…` | what the page shows |
 /// | `GET /status` | [`Locks::status`]; 503 unless ready |
-/// | `GET /locks`, `GET /locks?cursor=…` | a page of [`Locks::list`] |
-/// | `GET /locks?name=…` | a page with that lock, if it is held |
+/// | `GET /locks`, `GET /locks?cursor=…` | a page of [`Locks::list`], with holders and waiters |
+/// | `GET /locks?name=…` | [`Locks::who`] for that name |
 /// | `DELETE /locks?name=…` | [`Locks::force_release`], if [allowed](Self::allow_force_release) |
 ///
 /// ```
@@ -62,7 +67,13 @@ impl Admin {
         } else {
             get(list)
         };
+        let may_release = self.force_release;
         Router::new()
+            .route("/", get(page::serve))
+            .route(
+                "/overview",
+                get(move |locks, params| overview(locks, params, may_release)),
+            )
             .route("/status", get(status))
             .route("/locks", locks)
             .with_state(self.locks)
@@ -72,10 +83,7 @@ impl Admin {
 async fn status(State(locks): State<Locks>) -> (StatusCode, Json<Value>) {
     let status = locks.status();
     let ready = status.ready.is_ok();
-    let reason = status.ready.err().map(|error| match error {
-        Error::Unavailable(cause) => cause.to_string(),
-        error => error.to_string(),
-    });
+    let reason = status.ready.err().map(|error| error.for_operator());
     let body = json!({
         "ready": ready,
         "reason": reason,
@@ -95,6 +103,19 @@ async fn status(State(locks): State<Locks>) -> (StatusCode, Json<Value>) {
     )
 }
 
+async fn overview(
+    State(locks): State<Locks>,
+    Query(params): Params,
+    may_release: bool,
+) -> Result<Json<Value>, Rejection> {
+    let search = params.get("search").map_or("", |search| unquote(search));
+    if search.len() > locks.max_name_len() {
+        return Err(Error::NameTooLong(locks.max_name_len()).into());
+    }
+    let fleet = locks.fleet.overview(&locks.engine, search).await;
+    Ok(Json(json!({ "fleet": fleet, "may_release": may_release })))
+}
+
 async fn list(
     State(locks): State<Locks>,
     Query(params): Params,
@@ -105,27 +126,23 @@ async fn list(
             "the query parameters are `name` and `cursor`".to_owned(),
         ));
     }
-    let (found, next) = match params.get("name") {
-        Some(name) => (Vec::from_iter(find(&locks, name, &query).await?), None),
-        None => match locks.list(params.get("cursor").map(String::as_str)).await {
-            Ok(page) => (page.locks, page.next),
-            Err(Error::Unsupported(bad_cursor)) => {
-                return Err(Rejection::BadName(bad_cursor.to_owned()));
-            }
-            Err(error) => return Err(error.into()),
-        },
+    if let Some(typed) = params.get("name") {
+        return Ok(Json(
+            json!({ "locks": who(&locks, typed, &query).await?, "next": null }),
+        ));
+    }
+    let cursor = params.get("cursor").map(String::as_str);
+    let page = match locks.list(cursor).await {
+        Err(Error::Unsupported(bad_cursor)) => {
+            return Err(Rejection::BadName(bad_cursor.to_owned()));
+        }
+        page => page?,
     };
-    let describe = |lock: LockInfo| {
-        json!({
-            "name": lock.name.as_str(),
-            "kind": lock.kind.to_string(),
-            "holders": lock.holders,
-            "ttl_ms": lock.ttl.as_millis() as u64,
-        })
-    };
-    Ok(Json(
-        json!({ "locks": Vec::from_iter(found.into_iter().map(describe)), "next": next }),
-    ))
+    let found = locks
+        .fleet
+        .describe_page(&locks.engine, &page.locks, cursor.is_none_or(str::is_empty))
+        .await?;
+    Ok(Json(json!({ "locks": found, "next": page.next })))
 }
 
 async fn force_release(
@@ -150,12 +167,30 @@ async fn force_release(
     Ok(Json(json!({ "released": released })))
 }
 
-/// The lock of exactly this name, or else of the name as it was pasted into the query, or else the
-/// one that a template would make of its parts.
+/// The lock of the first of the [`spellings`] that is held.
 async fn find(locks: &Locks, typed: &str, query: &RawQuery) -> Result<Option<LockInfo>, Error> {
-    if let exact @ Some(_) = locks.inspect(typed).await? {
-        return Ok(exact);
+    for name in spellings(locks, typed, query) {
+        if let found @ Some(_) = locks.inspect(name).await? {
+            return Ok(found);
+        }
     }
+    Ok(None)
+}
+
+/// The uses of the first of the [`spellings`] that has any.
+async fn who(locks: &Locks, typed: &str, query: &RawQuery) -> Result<Vec<Activity>, Error> {
+    for name in spellings(locks, typed, query) {
+        let found = locks.who(name).await?;
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    Ok(Vec::new())
+}
+
+/// Exactly this name, then the name as it was pasted into the query, and then the one that a template
+/// would make of its parts.
+fn spellings(locks: &Locks, typed: &str, query: &RawQuery) -> Vec<String> {
     let pasted = query
         .0
         .as_deref()
@@ -164,11 +199,11 @@ async fn find(locks: &Locks, typed: &str, query: &RawQuery) -> Result<Option<Loc
         .split(':')
         .map(|part| LockName::from((part,)).to_string());
     let normal = parts.collect::<Vec<_>>().join(":");
-    let spellings = pasted.into_iter().chain([&*normal]);
-    for name in spellings.filter(|name| *name != typed && name.len() <= locks.max_name_len()) {
-        if let found @ Some(_) = locks.inspect(name).await? {
-            return Ok(found);
-        }
-    }
-    Ok(None)
+    let others = pasted.into_iter().chain([&*normal]);
+    let others = others.filter(|name| *name != typed && name.len() <= locks.max_name_len());
+    [typed]
+        .into_iter()
+        .chain(others)
+        .map(str::to_owned)
+        .collect()
 }
