@@ -6,7 +6,7 @@
 use std::env;
 use std::time::{Duration, SystemTime};
 
-use axum_lock::{Error, Locks, Tick};
+use axum_lock::{Error, Locks, OnceError, Tick};
 
 async fn pay_interest(locks: &Locks, tick: Tick) -> Result<(), Error> {
     let since_epoch = tick.scheduled().duration_since(SystemTime::UNIX_EPOCH);
@@ -20,11 +20,7 @@ async fn pay_interest(locks: &Locks, tick: Tick) -> Result<(), Error> {
                 println!("tick {day}: paid account {account}");
             })
         });
-        if let Err(axum_lock::OnceError::Work(error) | axum_lock::OnceError::Lock(error)) =
-            pay.await
-        {
-            return Err(error);
-        }
+        pay.await.map_err(OnceError::merge)?;
     }
     Ok(())
 }

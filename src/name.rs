@@ -24,6 +24,7 @@ impl Space {
             Self::Lock => "",
             Self::Permits => "%%permits:",
             Self::Once => "%%result:",
+            // Release 0.1.0 chose this prefix.
             Self::Request => "%%once:",
         }
     }

@@ -19,15 +19,18 @@ use crate::config::{LeaseChoice, clamp_duration};
 use crate::engine::{Engine, Label, LockRequest, MAX_ASK_PAUSE, Role};
 use crate::error::Error;
 use crate::fleet::{Fleet, JobEntry};
-use crate::name::LockName;
+use crate::name::{LockName, RESERVED};
 use crate::scope::{self, Guard};
-use crate::store::Failure;
+use crate::store::Pending;
 
 /// A long sleep looks at the clock this often, since the clock may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
-/// How long a new replica leaves the ticks from before its start to any older replica. One that is up
-/// asks for the lock several times in this time.
-const GIVE_WAY: Duration = Duration::from_secs(2);
+/// Each replica says this often that it is up.
+const HEARTBEAT: Duration = Duration::from_secs(30);
+/// If no replica has been up for longer than this, the ticks of that time are skipped. A restart is shorter.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(120);
+/// A replica tries a tick this often before it gives the tick up, even if the next is due.
+const MIN_ATTEMPTS: u8 = 3;
 /// A mark is kept for two periods and this long.
 const MARK_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
@@ -120,9 +123,9 @@ impl Every {
 
     /// Calls `work` for each tick that falls to this replica, until [`Locks::shutdown`].
     ///
-    /// A tick that is late, as after a slow tick or an outage of Redis, still runs. Of the ticks that
-    /// passed while no replica was up, only the last runs. If the work fails or panics, that is logged,
-    /// and it is tried again until the next tick is due.
+    /// A tick that is late, as after a slow tick or a restart, still runs. If no replica was up for over
+    /// two minutes, only the last of the ticks of that time runs. If the work fails or panics, that is
+    /// logged, and it is tried again until the next tick is due, but at least three times.
     ///
     /// # Errors
     ///
@@ -136,15 +139,46 @@ impl Every {
             return Err(Error::Unsupported("a job's period must be at least 1 ms"));
         }
         let runner = Runner {
-            first: self.timetable.last_by(self.now()),
-            known: Mark::default(),
-            gave_way_at: None,
+            last_before_start: self.timetable.last_by(self.now()),
+            skips_before: None,
+            progress: Mark::default(),
+            failures: (0, Backoff::default()),
             entry: self.fleet.add_job(&self.name, Some(self.timetable.period)),
             job: &self,
             work,
         };
-        let Err(error) = runner.run().await;
-        job::ended_by(error)
+        tokio::select! {
+            biased;
+            Err(error) = runner.run() => job::ended_by(error),
+            never = self.keep_beating() => match never {},
+        }
+    }
+
+    /// The name whose mark is the last time at which a replica was up.
+    fn heartbeat_name(&self) -> LockName {
+        format!("{RESERVED}up:{}", self.name).into()
+    }
+
+    fn beat(&self) {
+        drop(
+            self.engine
+                .store
+                .raise_mark(self.heartbeat_name(), self.now(), 2 * LONGEST_ABSENCE),
+        );
+    }
+
+    async fn keep_beating(&self) -> Infallible {
+        loop {
+            sleep(HEARTBEAT).await;
+            self.beat();
+        }
+    }
+
+    fn raise_mark(&self, mark: Mark) -> Pending<()> {
+        let keep = MARK_LIFE + Duration::from_millis(2 * self.timetable.period);
+        self.engine
+            .store
+            .raise_mark(self.name.clone(), mark.0, keep)
     }
 
     fn now(&self) -> u64 {
@@ -163,12 +197,13 @@ struct Runner<'a, W> {
     job: &'a Every,
     entry: JobEntry,
     work: W,
-    /// The last tick that was due when this replica started. It runs no earlier one, except to finish it.
-    first: u64,
+    last_before_start: u64,
+    /// The ticks before this one passed while no replica was up. It is `None` until the first turn.
+    skips_before: Option<u64>,
     /// The greatest mark that it has seen. It stands in for the stored one if Redis loses that.
-    known: Mark,
-    /// The mark at which it last left the earlier ticks to an older replica.
-    gave_way_at: Option<Mark>,
+    progress: Mark,
+    /// The last tick that has failed here, and the pauses after its failures.
+    failures: (u64, Backoff),
 }
 
 impl<R: JobOutcome, W: AsyncFn(Tick) -> R + Clone> Runner<'_, W> {
@@ -196,73 +231,93 @@ impl<R: JobOutcome, W: AsyncFn(Tick) -> R + Clone> Runner<'_, W> {
     /// Runs one tick, if one is due. Returns when to take the next turn.
     async fn take_turn(&mut self, guard: &Guard) -> Result<u64, Error> {
         let job = self.job;
-        let stored = Mark(job.engine.store.read_mark(job.name.clone()).await?);
-        self.known = self.known.max(stored);
-        if self.known == Mark::default() {
-            // A new job starts with its next tick.
-            self.known = Mark::finished(self.first);
-        }
-        if self.known > stored {
-            self.store(self.known).await?;
-        }
-
-        let mut tick = job.timetable.next_after(self.known);
-        if tick < self.first && !self.known.is_unfinished() {
-            // If the mark then stands still, no replica is left that was up for these ticks.
-            if self.gave_way_at.replace(self.known) != Some(self.known) {
-                return Ok(job.now() + millis(GIVE_WAY));
-            }
-            let skipped = (self.first - tick) / job.timetable.period;
-            tracing::warn!(name = ?job.name, skipped, "skipping ticks that passed while no replica was up");
-            tick = self.first;
-        }
+        self.read_progress().await?;
+        let tick = job.timetable.next_after(self.progress);
         if tick > job.now() {
             return Ok(tick);
         }
-
-        self.store(Mark::started(tick)).await?;
-        self.run_tick(tick, guard).await?;
-        self.known = Mark::finished(tick);
+        job.raise_mark(Mark::started(tick)).await?;
+        if let Some(retry) = self.run_tick(tick, guard).await? {
+            return Ok(retry);
+        }
         self.entry.set_last_tick(tick);
+        self.progress = Mark::finished(tick);
+        self.skip_absence();
         // The lock is kept until the mark is stored, or the next replica would run the tick again.
         let mut backoff = Backoff::default();
-        while self.store(self.known).await.is_err() {
+        while job.raise_mark(self.progress).await.is_err() {
             sleep(backoff.next(MAX_ASK_PAUSE)).await;
         }
-        Ok(job.timetable.next_after(self.known))
+        Ok(job.timetable.next_after(self.progress))
     }
 
-    /// Tries until the work succeeds or the next tick is due.
-    async fn run_tick(&mut self, time: u64, guard: &Guard) -> Result<(), Error> {
+    /// Brings its own mark and the stored one to the same value.
+    async fn read_progress(&mut self) -> Result<(), Error> {
+        let (job, store) = (self.job, &self.job.engine.store);
+        let stored = Mark(store.read_mark(job.name.clone()).await?);
+        if self.skips_before.is_none() {
+            let absence = job
+                .now()
+                .saturating_sub(store.read_mark(job.heartbeat_name()).await?);
+            let was_absent = absence > millis(LONGEST_ABSENCE);
+            self.skips_before = Some(if was_absent {
+                self.last_before_start
+            } else {
+                0
+            });
+            job.beat();
+        }
+        self.progress = self.progress.max(stored);
+        if self.progress == Mark::default() {
+            // A new job starts with its next tick.
+            self.progress = Mark::finished(self.last_before_start);
+        }
+        self.skip_absence();
+        if self.progress > stored {
+            job.raise_mark(self.progress).await?;
+        }
+        let next = job.timetable.next_after(self.progress);
+        if next > job.now() + job.timetable.period + millis(LONGEST_ABSENCE) {
+            tracing::error!(name = ?job.name, next, "a replica whose clock is far ahead has run this job's next ticks");
+        }
+        Ok(())
+    }
+
+    /// A tick whose runner died is finished first.
+    fn skip_absence(&mut self) {
+        let (timetable, end) = (self.job.timetable, self.skips_before.unwrap_or(0));
+        let next = timetable.next_after(self.progress);
+        if next < end && !self.progress.is_unfinished() {
+            let skipped = (end - next) / timetable.period;
+            tracing::warn!(name = ?self.job.name, skipped, "skipping ticks that passed while no replica was up");
+            self.progress = Mark::finished(end - timetable.period);
+        }
+    }
+
+    /// Returns when to try again, unless the tick is done or given up. Other replicas may try meanwhile.
+    async fn run_tick(&mut self, time: u64, guard: &Guard) -> Result<Option<u64>, Error> {
         let (job, period) = (self.job, self.job.timetable.period);
         let tick = Tick {
             scheduled: SystemTime::UNIX_EPOCH + Duration::from_millis(time),
             fence: guard.fence(),
         };
-        let mut backoff = Backoff::default();
-        while let Some(error) = job::attempt(self.work.clone(), tick.clone()).await {
-            self.entry.set_error(Some(&error));
-            let pause = backoff.next(Duration::from_millis(period) / 4);
-            if job.now() + millis(pause) >= time + period {
-                tracing::error!(name = ?job.name, tick = time, error, "a tick failed, and is given up");
-                return Ok(());
-            }
-            tracing::warn!(name = ?job.name, tick = time, error, "a tick failed, and will be tried again");
-            job::unless_closing(&job.engine, sleep(pause)).await?;
+        let failure = job::attempt(self.work.clone(), tick).await;
+        self.entry.set_error(failure.as_deref());
+        let Some(error) = failure else {
+            return Ok(None);
+        };
+        // The shutdown may be why it failed, so the tick is left to another replica.
+        job.engine.check_open()?;
+        if self.failures.0 != time {
+            self.failures = (time, Backoff::default());
         }
-        self.entry.set_error(None);
-        Ok(())
-    }
-
-    fn store(&self, mark: Mark) -> impl Future<Output = Result<(), Failure>> + use<R, W> {
-        let Every {
-            engine,
-            name,
-            timetable,
-            ..
-        } = self.job;
-        let keep = MARK_LIFE + Duration::from_millis(2 * timetable.period);
-        engine.store.raise_mark(name.clone(), mark.0, keep)
+        let retry = job.now() + millis(self.failures.1.next(Duration::from_millis(period) / 4));
+        if retry >= time + period && self.failures.1.failures() >= MIN_ATTEMPTS {
+            tracing::error!(name = ?job.name, tick = time, error, "a tick failed, and is given up");
+            return Ok(None);
+        }
+        tracing::warn!(name = ?job.name, tick = time, error, "a tick failed, and will be tried again");
+        Ok(Some(retry))
     }
 }
 

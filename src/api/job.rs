@@ -6,8 +6,10 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use tokio::time::sleep;
 
-use crate::engine::{Engine, LockRequest};
+use crate::backoff::Backoff;
+use crate::engine::{Engine, LockRequest, MAX_ASK_PAUSE};
 use crate::error::Error;
 use crate::scope::{self, Asker, Guard, Owner};
 
@@ -24,9 +26,25 @@ impl JobOutcome for () {
     }
 }
 
+/// Names the type `!`, which stable Rust allows only as a function's result.
+pub trait Returns {
+    type Output;
+}
+
+impl<T> Returns for fn() -> T {
+    type Output = T;
+}
+
+/// For work that is an endless loop.
+impl JobOutcome for <fn() -> ! as Returns>::Output {
+    fn failure(self) -> Option<String> {
+        self
+    }
+}
+
 impl<E: Display> JobOutcome for Result<(), E> {
     fn failure(self) -> Option<String> {
-        self.err().map(|error| error.to_string())
+        self.err().map(|error| format!("{error:#}"))
     }
 }
 
@@ -55,7 +73,17 @@ pub(super) async fn take(engine: &Arc<Engine>, request: &LockRequest) -> Result<
         scope: None,
         names_owner: true,
     };
-    Ok(unless_closing(engine, scope::take(request, asker)).await??)
+    let mut backoff = Backoff::default();
+    loop {
+        match unless_closing(engine, scope::take(request, asker))
+            .await?
+            .map_err(Error::from)
+        {
+            // A route may share the job's lock.
+            Err(Error::TooManyWaiters) => sleep(backoff.next(MAX_ASK_PAUSE)).await,
+            result => return result,
+        }
+    }
 }
 
 /// Drops `future` when the shutdown begins.
@@ -70,10 +98,13 @@ pub(super) async fn unless_closing<F: Future>(
     }
 }
 
-/// The result of a job that `error` has ended.
+/// The result of a job that `error` has ended. It is logged too, since a spawned job's result is seldom read.
 pub(super) fn ended_by(error: Error) -> Result<(), Error> {
     match error {
         Error::ShuttingDown => Ok(()),
-        error => Err(error),
+        error => {
+            tracing::error!(%error, "a job cannot run");
+            Err(error)
+        }
     }
 }

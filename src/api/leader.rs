@@ -17,14 +17,14 @@ use crate::fleet::Fleet;
 use crate::name::LockName;
 use crate::scope::{self, Guard};
 
-/// The longest pause before a leader whose work has ended stands again. Shorter terms than this make
-/// the pauses grow.
+/// The longest pause before a leader whose work has ended stands again. The pauses grow
+/// towards it for as long as the work keeps ending sooner than this.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 /// Elects one replica to run some work. Make one with [`Locks::leader`].
 ///
-/// The leader holds the lock of that name. If it loses the lock, its work is dropped before another
-/// replica can start, and it stands for election again.
+/// The leader holds the lock of that name. If it loses the lock, its work is dropped, and it
+/// stands for election again.
 ///
 /// ```
 /// use std::time::Duration;

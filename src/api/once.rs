@@ -112,7 +112,8 @@ impl Once {
     /// # Errors
     ///
     /// [`OnceError::Work`] if this caller's work failed. Otherwise as for a lock, or
-    /// [`Error::NoResult`] if the work is done but its result was too large or does not decode as `T`.
+    /// [`Error::NoResult`] if the work is done but its result was too large, cannot be written as JSON, or does
+    /// not decode as `T`.
     pub async fn run<T, E, F>(self, work: impl FnOnce() -> F) -> Result<T, OnceError<E>>
     where
         T: Serialize + DeserializeOwned,
@@ -129,10 +130,14 @@ impl Once {
                 match outcome {
                     Ok(record) => {
                         let no_room = not_kept("Redis had no room for it");
-                        claim
+                        if claim
                             .done(no_room, self.keep)
                             .store(Some(record.clone()))
-                            .await;
+                            .await
+                            .is_err()
+                        {
+                            return Err(Error::Lost.into());
+                        }
                         record
                     }
                     Err(error) => {
@@ -142,7 +147,7 @@ impl Once {
                 }
             }
         };
-        // The caller that ran the work reads the record too, so that all callers get the same.
+        // The caller that ran the work reads the record too, so a result that does not survive JSON shows at once.
         Ok(decode(&record)?)
     }
 
@@ -154,11 +159,7 @@ impl Once {
     /// If the key is empty or too long, or Redis is unavailable. On a quorum, every member must answer.
     pub async fn forget(self) -> Result<bool, Error> {
         self.engine.check_name(self.key.as_str())?;
-        Ok(self
-            .engine
-            .store
-            .forget(Space::Once.name_for(&self.key))
-            .await?)
+        scope::forget(&self.engine, Space::Once.name_for(&self.key)).await
     }
 }
 
@@ -204,6 +205,17 @@ impl fmt::Debug for Once {
             .field("key", &self.key)
             .field("keep", &self.keep)
             .finish_non_exhaustive()
+    }
+}
+
+impl<E: From<Error>> OnceError<E> {
+    /// Makes one error of the two, where the work's own error type can stand for both. This keeps an
+    /// error's causes: `.map_err(OnceError::merge)?`.
+    pub fn merge(self) -> E {
+        match self {
+            Self::Work(error) => error,
+            Self::Lock(error) => error.into(),
+        }
     }
 }
 

@@ -70,7 +70,7 @@ impl LockRequest {
         }
     }
 
-    /// Sets the kind, once. Permits are stored under names of their own, which keep their order.
+    /// Sets the kind, once. The names of permits all get one prefix, so they stay sorted.
     pub(crate) fn set_kind(&mut self, kind: Kind) {
         self.kind = kind;
         if kind.permit_limit().is_some() {

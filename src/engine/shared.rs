@@ -29,6 +29,8 @@ pub(crate) struct Engine {
     pub(crate) client: Uuid,
     /// The requests that wait for their locks, and the spawned tasks. A shutdown waits for both.
     pub(crate) unfinished: AtomicU32,
+    /// Counts the records that this process has asked to delete.
+    pub(crate) forgettings: AtomicU32,
     pub(crate) wait_alarm: Arc<WaitAlarm>,
     pub(super) capabilities: Capabilities,
     pub(super) epoch: Arc<ReconnectEpoch>,
@@ -48,6 +50,7 @@ impl Engine {
             settings,
             client: platform::random_id(),
             unfinished: AtomicU32::new(0),
+            forgettings: AtomicU32::new(0),
             wait_alarm: Arc::default(),
             epoch,
             queues: Queues::new(),

@@ -5,6 +5,7 @@
 //! have for it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -305,7 +306,7 @@ impl<'a> Waiter<'a> {
         permit: &Permit<Lease>,
         was_known: bool,
     ) -> Result<Result<Attempt, Failure>, AcquireError> {
-        let store = &self.engine.store;
+        let (store, forgettings) = (&self.engine.store, self.engine.forgettings.load(SeqCst));
         let lookup = within(self.deadline.answer_end, store.claim(self.spec.clone())).await;
         let record = match lookup.ok_or_else(|| self.overdue())? {
             Err(failure) => return Ok(Err(failure)),
@@ -327,7 +328,10 @@ impl<'a> Waiter<'a> {
         };
         self.is_known = was_known;
         let recorded = AcquireError::Recorded(record);
-        permit.refuse_all(&recorded);
+        // A caller that has forgotten the record since it was read must not be given it.
+        if self.engine.forgettings.load(SeqCst) == forgettings {
+            permit.refuse_all(&recorded);
+        }
         Err(recorded)
     }
 }

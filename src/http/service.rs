@@ -194,7 +194,7 @@ impl Config {
         wanted.set_kind(match &self.kind {
             KindChoice::Always(kind) => *kind,
             KindChoice::ByRequest(kind) => kind(parts).ok_or_else(|| {
-                Rejection::BadName("the request lacks what gives its number of permits".to_owned())
+                Rejection::BadName("no number of permits was found for the request".to_owned())
             })?,
         });
         Ok(wanted)

@@ -15,7 +15,7 @@ pub(crate) async fn take_for_caller(
 ) -> Result<Guard, AcquireError> {
     let scope = Scope::current_for(engine, &request.names);
     let owner = match &scope {
-        Some(scope) if needs_own_owner(scope, request) => scope.owner.sibling(),
+        Some(scope) if needs_deputy(scope, request) => scope.owner.deputy(),
         Some(scope) => scope.owner.clone(),
         None => Owner::of(engine.clone()),
     };
@@ -28,8 +28,8 @@ pub(crate) async fn take_for_caller(
 }
 
 /// An owner has one lease on a name. But two of its branches may each have a permit, and one may wait
-/// for the result of another's claim, so the second of them is an owner of its own.
-fn needs_own_owner(scope: &Scope, request: &LockRequest) -> bool {
+/// for the result of another's claim, so the second of them gets a deputy of the owner.
+fn needs_deputy(scope: &Scope, request: &LockRequest) -> bool {
     let is_shared = request.purpose == Purpose::Claim || request.kind.permit_limit().is_some();
     is_shared
         && request

@@ -115,7 +115,7 @@ impl Scope {
             match parent.as_ref().and_then(|parent| parent.find(engine)) {
                 Some(outer) => (outer.owner.clone(), None, outer.longest_hold),
                 None => (
-                    Owner::labelled(engine.clone(), Some(label())),
+                    Owner::for_request(engine.clone(), label()),
                     Some(settings.wait),
                     Some(settings.longest_hold),
                 ),

@@ -1,5 +1,6 @@
 //! A claim: the lease under which work is done once, and which ends by becoming a record.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use crate::backoff::Backoff;
 use crate::engine::{AcquireError, Engine, Label, LockRequest, Purpose, within};
 use crate::error::Error;
 use crate::kind::Kind;
-use crate::name::Space;
+use crate::name::{LockName, Space};
 use crate::store::{Failure, LeaseSpec, Pending, Recording};
 
 /// The longest pause between attempts to store a record.
@@ -51,8 +52,9 @@ pub(crate) async fn look_up(engine: &Engine, id: &str) -> Result<Progress, Error
 }
 
 /// Deletes a record, and returns whether there was one.
-pub(crate) async fn forget(engine: &Engine, id: &str) -> Result<bool, Error> {
-    Ok(engine.store.forget(Space::Request.name_for(id)).await?)
+pub(crate) async fn forget(engine: &Engine, name: LockName) -> Result<bool, Error> {
+    engine.forgettings.fetch_add(1, SeqCst);
+    Ok(engine.store.forget(name).await?)
 }
 
 impl Scope {
@@ -133,8 +135,10 @@ impl Done {
     }
 
     /// Returns after the first attempt, or when that has taken as long as the store's time-out.
-    pub(crate) async fn store(mut self, record: Option<Bytes>) {
-        let Some(attempts) = &mut self.0 else { return };
+    pub(crate) async fn store(mut self, record: Option<Bytes>) -> Result<(), Superseded> {
+        let Some(attempts) = &mut self.0 else {
+            return Ok(());
+        };
         if let Some(record) = record {
             attempts.record = record;
         }
@@ -146,19 +150,24 @@ impl Done {
                 .engine()
                 .settings
                 .store_timeout();
-        if within(Some(limit), attempts.attempt()).await == Some(true) {
-            self.0 = None;
-        }
+        let Some(Some(outcome)) = within(Some(limit), attempts.attempt()).await else {
+            return Ok(());
+        };
+        self.0 = None;
+        outcome
     }
 }
 
+/// The claim was lost, and someone else is doing the work.
+pub(crate) struct Superseded;
+
 impl Attempts {
-    /// Returns false if another attempt is needed. It can be cancelled and called again.
-    async fn attempt(&mut self) -> bool {
+    /// Returns `None` if another attempt is needed. It can be cancelled and called again.
+    async fn attempt(&mut self) -> Option<Result<(), Superseded>> {
         let guard = &mut self.claim.guard;
         loop {
             let (engine, Some(held)) = (guard.owner().engine(), guard.locks.first()) else {
-                return true;
+                return Some(Ok(()));
             };
             let pending = self.pending.get_or_insert_with(|| {
                 let claim = LeaseSpec {
@@ -174,14 +183,14 @@ impl Attempts {
                     guard.meter.finish(|| false);
                     let held = guard.locks.remove(0);
                     guard.owner().forget(&held);
-                    return true;
+                    return Some(Ok(()));
                 }
                 Ok(Recording::NoRoom) => true,
                 Ok(Recording::Superseded) | Err(Failure::NotALock) => {
                     tracing::warn!(
                         "a claim was lost before it was recorded, and its work is running again"
                     );
-                    return true;
+                    return Some(Err(Superseded));
                 }
                 Err(failure) => {
                     if engine.store.backend().health().is_ok() {
@@ -192,7 +201,7 @@ impl Attempts {
                 }
             };
             if !is_too_large || self.record == self.brief {
-                return false;
+                return None;
             }
             tracing::warn!(
                 bytes = self.record.len(),
@@ -212,7 +221,7 @@ impl Drop for Done {
         let give_up = Instant::now() + attempts.claim.longest_hold;
         engine.spawn(async move {
             let mut backoff = Backoff::default();
-            while !attempts.attempt().await {
+            while attempts.attempt().await.is_none() {
                 if Instant::now() >= give_up {
                     return tracing::error!(
                         "finished work could not be recorded, so it may run again"

@@ -39,11 +39,13 @@ struct Inner {
     engine: Arc<Engine>,
     /// `None` for a job.
     request: Option<Arc<dyn RequestLabel>>,
+    /// The owner that this one takes a second permit or claim for. Its losses are that owner's too.
+    principal: Option<Owner>,
     holds: Mutex<Holds>,
     /// A lease was taken or lost, a branch gave up taking one, or an awaited guard was dropped.
     changed: Notify,
-    /// A lost lease has left `holds` while guards still stood on it.
-    has_replaced_a_lease: AtomicBool,
+    /// It has lost a lease that is not in `holds`: one that was replaced there, or a deputy's.
+    has_lost_elsewhere: AtomicBool,
 }
 
 impl OwnerLink for Inner {
@@ -53,6 +55,10 @@ impl OwnerLink for Inner {
 
     fn lease_lost(&self) {
         self.changed.notify_waiters();
+        if let Some(Owner(principal)) = &self.principal {
+            principal.has_lost_elsewhere.store(true, Relaxed);
+            principal.lease_lost();
+        }
     }
 }
 
@@ -65,21 +71,39 @@ pub(super) struct Reservation<'a> {
 
 impl Owner {
     pub(crate) fn of(engine: Arc<Engine>) -> Self {
-        Self::labelled(engine, None)
+        Self::build(engine, None, None)
+    }
+
+    pub(super) fn for_request(engine: Arc<Engine>, label: Arc<dyn RequestLabel>) -> Self {
+        Self::build(engine, Some(label), None)
     }
 
     /// Another owner for the same request or job.
-    pub(super) fn sibling(&self) -> Self {
-        Self::labelled(self.0.engine.clone(), self.0.request.clone())
+    pub(super) fn deputy(&self) -> Self {
+        Self::build(
+            self.0.engine.clone(),
+            self.0.request.clone(),
+            Some(self.clone()),
+        )
     }
 
-    pub(super) fn labelled(engine: Arc<Engine>, request: Option<Arc<dyn RequestLabel>>) -> Self {
+    /// Whether its work is under way: it or its principal holds something.
+    pub(super) fn is_at_work(&self) -> bool {
+        self.0.principal.as_ref().is_some_and(Self::is_at_work) || self.is_holding()
+    }
+
+    fn build(
+        engine: Arc<Engine>,
+        request: Option<Arc<dyn RequestLabel>>,
+        principal: Option<Self>,
+    ) -> Self {
         Self(Arc::new(Inner {
             engine,
             request,
+            principal,
             holds: Mutex::default(),
             changed: Notify::new(),
-            has_replaced_a_lease: AtomicBool::new(false),
+            has_lost_elsewhere: AtomicBool::new(false),
         }))
     }
 
@@ -113,7 +137,7 @@ impl Owner {
         let mut holds = self.0.holds.lock();
         let entry = holds.enter(name, entrant, tries_once)?;
         if let Entry::Reserved { lost: Some(lease) } = &entry {
-            self.0.has_replaced_a_lease.store(true, Relaxed);
+            self.0.has_lost_elsewhere.store(true, Relaxed);
             lease.lose("it ran out");
             self.engine().release(lease, None);
         }
@@ -199,7 +223,7 @@ impl Owner {
 
     pub(super) fn has_lost_any(&self) -> bool {
         let holds = self.0.holds.lock();
-        self.0.has_replaced_a_lease.load(Relaxed)
+        self.0.has_lost_elsewhere.load(Relaxed)
             || holds.leases().any(|lease| lease.is_lost(Instant::now()))
     }
 }

@@ -121,10 +121,16 @@ impl<'a> Taking<'a> {
         let wait = match (request.wait, asker.scope.and_then(Scope::budget)) {
             (Some(wait), _) => Wait::Chosen(Instant::now(), wait),
             (None, Some(budget)) => Wait::Budget(budget),
+            // Another caller's run may rightly take long, and a dead one's claim lasts for a lease.
+            (None, None) if is_holding && request.purpose == Purpose::Claim => {
+                Wait::Chosen(Instant::now(), asker.owner.engine().settings.longest_hold)
+            }
             (None, None) if is_holding => Wait::Default(Instant::now()),
             (None, None) => Wait::Endless,
         };
-        let outlasts_shutdown = is_holding || asker.scope.is_some_and(Scope::is_persistent);
+        let outlasts_shutdown = asker.scope.map_or(is_holding, |scope| {
+            scope.is_persistent() || asker.owner.is_at_work()
+        });
         Self {
             request,
             asker,

@@ -87,3 +87,10 @@ async fn a_result_that_no_longer_decodes_is_an_error_that_hides_it() {
         Err(Error::EmptyName)
     ));
 }
+
+#[tokio::test]
+async fn a_float_comes_back_exactly() {
+    let (locks, float) = (Locks::in_memory(), 0.000_149_829_835_452_878_79);
+    let result = locks.once("key").run(async || Ok::<f64, Error>(float));
+    assert_eq!(result.await.map_err(OnceError::merge).unwrap(), float);
+}

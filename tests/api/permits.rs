@@ -138,3 +138,35 @@ async fn a_run_that_loses_its_permit_is_stopped() {
         Err(Error::ReservedName)
     ));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_fan_out_that_is_under_way_outlasts_a_shutdown() {
+    let locks = Locks::builder().wait(secs(100)).in_memory();
+    let job = locks.lock("other").run(async |_| {
+        sleep(secs(2)).await;
+        fan_out(&locks).await
+    });
+    let stop = async {
+        sleep(secs(1)).await;
+        locks.shutdown().await;
+    };
+    assert_eq!(tokio::join!(job, stop).0.unwrap(), 40);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_is_stopped_if_it_loses_its_second_permit() {
+    let locks = Locks::in_memory();
+    let inner = locks.clone();
+    let handler = get(async move || {
+        let _first = inner.lock("x").permits(2).await.unwrap();
+        let _second = inner
+            .lock("x")
+            .permits(2)
+            .fixed_lease(secs(1))
+            .await
+            .unwrap();
+        sleep(secs(5)).await;
+    });
+    let app = Router::new().route("/", handler.layer(LockLayer::scope(&locks)));
+    app.ask("GET /").await.assert_problem(503, "lost");
+}

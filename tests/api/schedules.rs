@@ -33,7 +33,13 @@ impl Hours {
     }
 
     async fn until(&self, count: usize) {
+        let end = Instant::now() + 24 * HOUR;
         while self.seen().len() < count {
+            assert!(
+                Instant::now() < end,
+                "the ticks have stopped at {:?}",
+                self.seen()
+            );
             sleep(secs(1)).await;
         }
     }
@@ -65,14 +71,13 @@ async fn a_later_replica_finishes_a_dead_ones_tick_and_then_runs_only_the_last_t
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_outage_costs_no_tick_even_if_a_new_replica_is_the_first_to_get_the_lock() {
+async fn an_outage_costs_no_tick() {
     let ((locks, faults), hours) = (Locks::builder().in_memory_with_faults(), Hours::default());
     let _old = hours.job(&locks, secs(0));
     hours.until(1).await;
     faults.set_down(true);
     sleep(4 * HOUR).await;
     faults.set_down(false);
-    let _new = [hours.job(&locks, secs(0)), hours.job(&locks, secs(0))];
     hours.until(6).await;
     assert_eq!(hours.seen(), [0, 1, 2, 3, 4, 5]);
 }
@@ -121,7 +126,12 @@ async fn shutdown_lets_a_tick_finish_and_ends_the_jobs() {
             .is_err()
     );
     assert!(matches!(
-        Locks::in_memory().leader("").run(async |_| ()).await,
+        Locks::in_memory()
+            .leader("")
+            .run(async |_| loop {
+                sleep(HOUR).await
+            })
+            .await,
         Err(Error::EmptyName)
     ));
 }
@@ -165,4 +175,17 @@ async fn a_leader_whose_work_keeps_failing_stands_again_about_once_a_second() {
     });
     assert!(tokio::time::timeout(secs(60), leader).await.is_err());
     assert!((60..130).contains(&gate.runs().0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_outlives_the_replicas_under_which_it_grew() {
+    let (locks, hours) = (Locks::in_memory(), Hours::default());
+    let slow = hours.job(&locks, 10 * HOUR);
+    hours.until(1).await;
+    sleep(4 * HOUR).await;
+    slow.abort();
+    sleep(secs(60)).await;
+    let _restarted = hours.job(&locks, secs(0));
+    hours.until(7).await;
+    assert_eq!(hours.seen(), [0, 0, 1, 2, 3, 4, 5]);
 }

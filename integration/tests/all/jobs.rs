@@ -85,8 +85,8 @@ async fn a_hundred_callers_get_one_result_after_the_first_runner_is_killed() {
     let before = proxy.request_bytes();
     assert!(join_all((0..100).map(ask)).await.iter().all(Result::is_ok));
     assert!(
-        proxy.request_bytes() - before < 2000,
-        "a hundred claims would be ten times that"
+        proxy.request_bytes() - before < 900,
+        "that is more than a claim and a health check"
     );
 }
 
@@ -159,4 +159,23 @@ async fn a_leader_is_succeeded_after_a_shutdown_and_after_a_kill() {
         .await;
     let jobs: serde_json::Value = serde_json::from_slice(&jobs.body).unwrap();
     assert!(jobs["terms"][0]["start"].is_u64() && jobs["terms"][0]["end"].is_null());
+}
+
+#[tokio::test]
+async fn a_caller_that_has_forgotten_a_result_is_not_given_one_that_was_on_its_way() {
+    let (_server, proxy) = proxied().await;
+    let locks = connect(proxy.url()).await;
+    let call = |answer: &'static str| {
+        locks
+            .once("k")
+            .run(async move || Ok::<_, String>(answer.repeat(500_000)))
+    };
+    call("a").await.unwrap();
+    proxy.throttle(1_000_000);
+    let refresh = async {
+        tokio::time::sleep(ms(100)).await;
+        locks.once("k").forget().await.unwrap();
+        call("b").await.unwrap()
+    };
+    assert!(tokio::join!(call("c"), refresh).1 != "a".repeat(500_000));
 }

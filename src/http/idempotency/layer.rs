@@ -18,7 +18,7 @@ use crate::engine::Label;
 use crate::error::Error;
 use crate::http::Rejection;
 use crate::http::rejection::Hook;
-use crate::name::unquote;
+use crate::name::{Space, unquote};
 use crate::scope::{self, LayerTerms, Progress};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -259,7 +259,11 @@ impl IdempotencyLayer {
     ///
     /// If `id` is not a record's id, or Redis is unavailable. On a quorum, every member must answer.
     pub async fn forget(&self, id: &str) -> Result<bool, Error> {
-        scope::forget(&self.0.locks.engine, &checked_id(id)?).await
+        scope::forget(
+            &self.0.locks.engine,
+            Space::Request.name_for(&checked_id(id)?),
+        )
+        .await
     }
 }
 

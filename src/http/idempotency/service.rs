@@ -269,7 +269,7 @@ impl Config {
         }
         // If Redis fails now, the client is better served by the answer than by a 503.
         let _tolerant = context.scope.tolerate_loss();
-        done.store(record).await;
+        _ = done.store(record).await;
         Response::from_parts(parts, Body::new(body))
     }
 }

@@ -143,7 +143,7 @@ impl Step<'_> {
     }
 
     /// Offers permits to the waiters ahead of `asker` for as long as there is room. After a release of
-    /// the kind `freed`, one waiter with that same limit uses the room up.
+    /// the kind `freed`, it stops at the first waiter with that same limit.
     fn serve_line(&mut self, asker: Option<Holder>, freed: Option<Kind>) {
         while let Some(head) = self.permits.line.head(asker, self.now)
             && Some(head.holder) != asker

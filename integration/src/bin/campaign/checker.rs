@@ -39,7 +39,7 @@ pub fn check(operations: &[Operation], strikes: &[Strike], topology: Topology) -
             Subject::Permits(limit) => {
                 let most = most_at_once(&runs);
                 found.extend(
-                    (most > limit as usize)
+                    (most != limit as usize)
                         .then(|| format!("{most} held one of {limit} permits at once")),
                 );
                 continue;

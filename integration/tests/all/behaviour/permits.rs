@@ -1,11 +1,11 @@
 use axum_lock::{Error, Guard, Locks};
 use futures_util::future::join_all;
 use integration::history::most_at_once;
-use integration::{ms, within};
+use integration::ms;
 use tokio::time::sleep;
 
 use super::Pair;
-use crate::support::{LEASE, Log, SOON, queue};
+use crate::support::{LEASE, Log, queue};
 
 super::cases![
     the_limit_is_reached_and_never_passed,
@@ -62,11 +62,8 @@ async fn lowering_the_limit_evicts_nobody_and_raising_it_lets_in_more(Pair { a, 
 
 async fn a_waiter_that_gives_up_holds_nobody_back(Pair { a, b }: Pair) {
     let _held = try_take(&a, 2).await.unwrap();
-    let strict = queue(&b, b.lock("x").permits(1).wait(ms(300))).await;
-    drop(
-        within(SOON, "the next", b.lock("x").permits(2))
-            .await
-            .unwrap(),
-    );
-    assert!(matches!(strict.await.unwrap(), Err(Error::NoPermit)));
+    let strict = queue(&b, b.lock("x").permits(1)).await;
+    assert!(try_take(&b, 2).await.is_none());
+    strict.abort();
+    assert!(strict.await.is_err() && try_take(&b, 2).await.is_some());
 }

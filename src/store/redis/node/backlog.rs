@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::name::LockName;
 use crate::store::redis::protocol::call::Call;
 use crate::store::{Command, Op, Reply};
 
@@ -57,6 +58,13 @@ impl Backlog {
             bytes,
         });
         log.bytes += bytes;
+    }
+
+    /// Keeps a record that has been deleted from being sent again.
+    pub(super) fn drop_record(&mut self, name: &LockName) {
+        let records = &mut self.records;
+        records.entries.retain(|entry| entry.command.name != *name);
+        records.bytes = records.entries.iter().map(|entry| entry.bytes).sum();
     }
 
     /// Drops those that were answered before `time`, which every replica has.

@@ -300,6 +300,8 @@ impl Writer {
             let has_ended = matches!(step, Step::Done(Ok(Answer::Released { .. } | Answer::Done)));
             if call.is_ending() && (has_ended || call.give_up.is_some()) {
                 backlog.keep(call, now);
+            } else if matches!(call.command.op, Op::Forget) {
+                backlog.drop_record(&call.command.name);
             }
         }
     }

@@ -60,10 +60,10 @@ impl Call {
 
     /// Whether its success is a promise that a failover must keep.
     pub(crate) fn is_promise(&self) -> bool {
-        use Op::{Acquire, Claim, Fence, Join, RaiseMark, Record, Renew};
+        use Op::{Acquire, Claim, Fence, Forget, Join, RaiseMark, Record, Renew};
         matches!(
             self.command.op,
-            Acquire(_) | Claim | Fence { .. } | Join(_) | RaiseMark(_) | Record(_) | Renew
+            Acquire(_) | Claim | Fence { .. } | Forget | Join(_) | RaiseMark(_) | Record(_) | Renew
         )
     }
 

@@ -143,7 +143,8 @@ fn lock_info(command: &Command, lock: Value) -> Option<LockInfo> {
     let kind = match mode.as_str() {
         "read" => Kind::Read,
         "write" => Kind::Write,
-        _ => command.kind,
+        _ if command.kind.permit_limit().is_some() => command.kind,
+        _ => Kind::Plain,
     };
     Some(LockInfo {
         name: command.name.clone(),

@@ -8,16 +8,20 @@ local function lease_and_limit(value)
   return tonumber(ttl), limit
 end
 
-local function has_permit(key, field)
-  return (tonumber(call('ZSCORE', key, field)) or 0) > now()
+local function lease_end(key, field)
+  return tonumber(call('ZSCORE', key, field)) or 0
 end
 
--- The key lasts as long as its longest lease. It lives on while this call only adds to it, so one
--- look at its TTL serves several leases.
+-- A key's TTL must cover its longest lease. This has the TTLs that the running call has seen. An entry is
+-- dropped when a holder is, since that may have deleted the key.
 local lasts_for = {}
 
-local function give_permit(key, field, ttl)
-  call('ZADD', key, integer(now() + ttl * 1000), field)
+-- `known_end` is the end of the lease that the holder has, if the caller has looked. No lease is shortened.
+local function give_permit(key, field, ttl, known_end)
+  local ends = now() + ttl * 1000
+  if known_end or call('ZADD', key, 'NX', integer(ends), field) == 0 then
+    call('ZADD', key, integer(math.max(ends, known_end or lease_end(key, field))), field)
+  end
   local left = lasts_for[key] or call('PTTL', key)
   if left < ttl then
     call('PEXPIRE', key, integer(ttl))
@@ -44,8 +48,8 @@ local function time_to_room(key, limit)
 end
 
 -- Offers permits to the waiters ahead of `asker` for as long as there is room. Returns the head of the
--- line that is left, and how many processes listen. After a release under the limit `freed`, one
--- waiter with that same limit uses the room up.
+-- line that is left, and how many processes listen. After a release under the limit `freed`, it stops at
+-- the first waiter with that same limit. One with a greater limit behind it finds room when it next asks.
 local function serve_line(key, asker, freed)
   local due, line = line_keys(PERMIT)
   local listeners = 0
@@ -78,7 +82,7 @@ local function acquire_permit(key, field, value, position, joins)
     call('ZADD', key, integer(now() + ttl * 1000), field)
     call('PEXPIRE', key, integer(ttl))
     return
-  elseif has_permit(key, field) then
+  elseif lease_end(key, field) > now() then
     draw_fence()
     return give_permit(key, field, ttl)
   end
@@ -102,13 +106,13 @@ local function acquire_permit(key, field, value, position, joins)
   end
 end
 
--- A lease is never shortened. `restores` is as for `restore` in lock.lua.
+-- `restores` is as for `restore` in lock.lua.
 local function renew_permit(key, field, value, restores)
-  local ends, ttl = tonumber(call('ZSCORE', key, field)) or 0, lease_and_limit(value)
+  local ends, ttl = lease_end(key, field), lease_and_limit(value)
   if ends <= now() and not restores then
     return NOT_HELD
   end
-  give_permit(key, field, math.max(ttl, millis_until(ends)))
+  give_permit(key, field, ttl, ends)
   return ends <= now() and RESTORED or nil
 end
 
