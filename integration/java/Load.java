@@ -16,6 +16,7 @@ import org.redisson.api.RedissonClient;
  * which spare Redisson its threads and its watchdog.
  */
 final class Load {
+  private static final int POOL = 10_000;
   private static final int PERMITS = 8;
   private static final AtomicLong OWNERS = new AtomicLong(1 << 20);
 
@@ -23,6 +24,7 @@ final class Load {
   private final int clientCount;
   private final String kind;
   private final boolean oneName;
+  private final boolean isSkewed;
   private final long workMicros;
   private final long runNanos;
   private final AtomicInteger inside = new AtomicInteger();
@@ -31,11 +33,12 @@ final class Load {
   private CountDownLatch running;
   private long end;
 
-  /** The words are: load, kind, one or distinct, clients, tasks each, work in us, time in ms. */
+  /** The words are: load, kind, names, clients, tasks each, work in us, time in ms. */
   Load(List<RedissonClient> clients, String[] words) {
     clientCount = clients.size();
     kind = words[1];
     oneName = words[2].equals("one");
+    isSkewed = words[2].equals("skewed");
     workMicros = Long.parseLong(words[5]);
     runNanos = TimeUnit.MILLISECONDS.toNanos(Long.parseLong(words[6]));
     for (int index = 0; index < clientCount * Integer.parseInt(words[4]); index++) {
@@ -80,6 +83,9 @@ final class Load {
         return;
       }
       String name = oneName ? "hot" : "n:" + owner + ":" + waits.size();
+      if (isSkewed) {
+        name = "n:" + (int) Math.pow(POOL, Math.random());
+      }
       (kind.equals("permits") ? underPermit(name, start) : underLock(name, start))
           .whenComplete(this::next);
     }

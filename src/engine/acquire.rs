@@ -6,6 +6,7 @@ use super::lease::{Grant, Lease};
 use super::policy::Policy;
 use super::queue::{Joined, Permit, Served, Ticket, no_answer};
 use super::request::{AcquireError, Deadline, LockRequest, within};
+use super::share::Reader;
 use super::shared::Engine;
 use super::taker::Taker;
 use super::waiter::Waiter;
@@ -42,6 +43,20 @@ impl Engine {
             presence,
         )?;
         let (mut permit, is_quiet, refusal) = match joined {
+            Joined::Admitted {
+                permit,
+                is_quiet: false,
+            } if policy.shares && !deadline.tries_once => {
+                let reader = Reader {
+                    engine: self,
+                    request,
+                    name,
+                    deadline,
+                    policy,
+                    taker,
+                };
+                return reader.share(permit).await;
+            }
             Joined::Admitted { permit, is_quiet } => (permit, is_quiet, None),
             Joined::Queued {
                 ticket,

@@ -14,7 +14,7 @@ use super::subscription::Inbox;
 /// A token's low bits count the holders that a lease is handed over to.
 const STREAK_BITS: u32 = 10;
 /// A streak ends after this many holders, or this long after the grant.
-const STREAK_HOLDERS: i64 = 1024;
+pub(super) const STREAK_HOLDERS: i64 = 1024;
 const STREAK_TIME: Duration = Duration::from_millis(20);
 const _: () = assert!(STREAK_HOLDERS <= 1 << STREAK_BITS);
 
@@ -28,6 +28,11 @@ pub(super) struct Streak {
 impl Streak {
     pub(super) fn of_grant(grant: u64) -> Self {
         Self::with_fence((grant << STREAK_BITS) as i64)
+    }
+
+    /// For the reader at `position` among those that share a grant.
+    pub(super) fn of_member(grant: u64, position: i64) -> Self {
+        Self::with_fence((grant << STREAK_BITS) as i64 + position)
     }
 
     pub(super) fn with_fence(fence: i64) -> Self {

@@ -19,6 +19,7 @@ use tokio::time::Instant;
 use super::fairness::Streak;
 use super::policy::{Policy, Purpose};
 use super::queue::Permit;
+use super::readers::ReadGroup;
 use super::taker::{Presence, Taker};
 use super::validity::{Confirmation, Validity, margin};
 use crate::backoff::Backoff;
@@ -38,6 +39,7 @@ pub(super) struct Grant {
     pub(super) is_fixed: bool,
     pub(super) streak: Streak,
     pub(super) confirmation: Confirmation,
+    pub(super) group: Option<Arc<ReadGroup>>,
 }
 
 pub(crate) struct Lease {
@@ -48,6 +50,8 @@ pub(crate) struct Lease {
     pub(super) policy: Policy,
     /// It is never extended.
     pub(super) is_fixed: bool,
+    /// The readers with which it shares its serial.
+    pub(super) group: Option<Arc<ReadGroup>>,
     /// Its taker's [party](Taker::party), or 0. It is outside the mutex so that one lease
     /// is found quickly among many readers'.
     party: AtomicU64,
@@ -159,6 +163,7 @@ impl Lease {
             ttl: grant.spec.ttl,
             policy: grant.policy,
             is_fixed: grant.is_fixed,
+            group: grant.group,
             party: AtomicU64::new(0),
             state: Mutex::new(state),
         });
@@ -175,8 +180,10 @@ impl Lease {
         self.state.lock().is_renewing
     }
 
+    /// Whether it has ended, and so have any others that share its serial.
     pub(super) fn has_ended(&self) -> bool {
         self.state.lock().phase == Phase::Ended
+            && self.group.as_ref().is_none_or(|group| !group.has_members())
     }
 
     /// Whether a request holds it, rather than a job.

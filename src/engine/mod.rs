@@ -4,7 +4,7 @@
 //! the *store*. If the store refuses, the request takes a place in the store's line, which all
 //! processes share, until a release passes the lock to it. The grant becomes a [`Lease`], which the
 //! *watchdog* renews. When its holder is done, the lease is handed over to the next waiter in the
-//! queue, or else released.
+//! queue, or else released. Readers that arrive together share one holder in the store.
 //!
 //! # Invariants
 //!
@@ -20,7 +20,7 @@
 //!
 //! # The order of the mutexes
 //!
-//! An owner's holds, a shard of the queues, a lease's state, and then that of its seat. The store's
+//! An owner's holds, a shard of the queues, a lease's state, and then that of its seat or its group. The store's
 //! mutexes come after a shard, and a subscription's inboxes come last. The store may answer a command
 //! before it returns, so no command is submitted under a shard or a lease's state.
 
@@ -32,10 +32,12 @@ mod lease;
 mod pass;
 mod policy;
 mod queue;
+mod readers;
 mod release;
 mod renew;
 mod request;
 mod schedule;
+mod share;
 mod shared;
 mod shutdown;
 #[cfg(test)]

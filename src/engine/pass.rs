@@ -204,6 +204,7 @@ impl Engine {
                 is_fixed,
                 streak,
                 confirmation,
+                group: None,
             },
             permit,
         ))

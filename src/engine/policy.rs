@@ -27,6 +27,8 @@ pub(super) struct Policy {
     pub(super) first_try: LineUse,
     /// How it asks otherwise.
     pub(super) contended_try: LineUse,
+    /// It may join the readers that are asking the store at that moment.
+    pub(super) shares: bool,
     /// It becomes a read lease when only read guards are left.
     pub(super) downgrades: bool,
 }
@@ -43,6 +45,7 @@ impl Policy {
             hands_over: false,
             first_try: LineUse::Skip,
             contended_try: LineUse::Skip,
+            shares: false,
             downgrades: false,
         };
         let in_the_line = Self {
@@ -66,7 +69,11 @@ impl Policy {
                 },
                 ..outside_the_line
             },
-            (Purpose::Lock, Kind::Fair | Kind::Read | Kind::Permits(_)) => in_the_line,
+            (Purpose::Lock, Kind::Fair | Kind::Permits(_)) => in_the_line,
+            (Purpose::Lock, Kind::Read) => Self {
+                shares: lease == LeaseChoice::Usual,
+                ..in_the_line
+            },
             (Purpose::Lock, Kind::Write) => Self {
                 downgrades: true,
                 ..in_the_line

@@ -71,6 +71,9 @@ impl Engine {
                 drop,
             );
         }
+        if lease.group.as_ref().is_some_and(|group| !group.leave()) {
+            return;
+        }
         let demand = permit.stop_holding();
         let is_wanted = demand.is_contended || demand.is_wanted_here;
         // Those who take turns are in the queue, and the others in the line.

@@ -14,6 +14,7 @@ use super::fairness::{Courtesy, Streak};
 use super::lease::{Grant, Lease};
 use super::policy::{Policy, Purpose};
 use super::queue::{Permit, no_answer};
+use super::readers::ReadGroup;
 use super::request::{AcquireError, Deadline, LockRequest, MAX_ASK_PAUSE, within};
 use super::shared::Engine;
 use super::subscription::{Inbox, News};
@@ -63,6 +64,8 @@ pub(super) struct Waiter<'a> {
     /// What it says if its wait runs out now.
     refusal: Option<Error>,
     inbox: Option<Inbox>,
+    /// The readers for whom it asks. Their last member cleans up in its place.
+    group: Option<&'a ReadGroup>,
     /// Who waits, and since when if it was in the queue first.
     taker: (&'a Taker, Option<Instant>),
 }
@@ -103,8 +106,14 @@ impl<'a> Waiter<'a> {
             place: None,
             refusal,
             inbox: None,
+            group: None,
             taker,
         }
+    }
+
+    pub(super) fn for_group(mut self, group: &'a ReadGroup) -> Self {
+        (self.spec.holder, self.group) = (group.holder, Some(group));
+        self
     }
 
     /// Returns the grant's number, and the store's word for it.
@@ -168,6 +177,9 @@ impl<'a> Waiter<'a> {
 
     /// Returns the refusal if it is final.
     fn note_refusal(&mut self, permit: &mut Permit<Lease>, refusal: Error) -> Result<(), Error> {
+        if let Some(group) = self.group {
+            group.refused(&refusal);
+        }
         let (taker, since) = self.taker;
         permit.report_refusal(&refusal, || taker.starts_waiting(self.spec.kind, since));
         if !self.deadline.allows_another_try() {
@@ -233,6 +245,7 @@ impl<'a> Waiter<'a> {
             is_fixed: self.request.lease.is_fixed(),
             streak: Streak::of_grant(number),
             confirmation,
+            group: None,
         }
     }
 
@@ -338,7 +351,7 @@ impl<'a> Waiter<'a> {
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        if self.is_known {
+        if self.is_known && self.group.is_none() {
             self.engine.abandon(self.spec.clone());
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::state::Queue;
 use super::table::Queues;
 use crate::engine::fairness::Courtesy;
+use crate::engine::readers::ReadGroup;
 use crate::engine::request::AcquireError;
 use crate::engine::subscription::{Inbox, Subscription};
 use crate::engine::taker::Presence;
@@ -73,6 +74,22 @@ impl<T> Permit<T> {
             subscription
                 .insert(Subscription::new(store, &self.name))
                 .inbox(holder, is_exclusive)
+        })
+    }
+
+    /// Joins the group of readers that is open, or starts one. Returns it, and the member's position.
+    pub(in crate::engine) fn join_readers(
+        &self,
+        new_holder: impl FnOnce() -> Holder,
+    ) -> (Arc<ReadGroup>, i64) {
+        self.queues.with(&self.name, |queue| {
+            let latest = &mut queue.contest().readers;
+            if let Some(group) = latest
+                && let Some(position) = group.join()
+            {
+                return (group.clone(), position);
+            }
+            (latest.insert(ReadGroup::new(new_holder())).clone(), 0)
         })
     }
 

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::engine::fairness::Courtesy;
+use crate::engine::readers::ReadGroup;
 use crate::engine::request::AcquireError;
 use crate::engine::subscription::Subscription;
 use crate::engine::taker::Presence;
@@ -48,6 +49,8 @@ pub(super) struct Contest<T> {
     /// Counts the times that the name was seen to be held.
     sightings: u32,
     pub(super) subscription: Option<Subscription>,
+    /// The latest group of readers, which may still be open.
+    pub(super) readers: Option<Arc<ReadGroup>>,
     pub(super) courtesy: Option<Courtesy>,
     /// When the queue was last found idle. It is set while the queue is on its shard's idle list.
     pub(super) idle_since: Option<Instant>,
@@ -85,6 +88,7 @@ impl<T> Queue<T> {
                 refusal: None,
                 sightings: 0,
                 subscription: None,
+                readers: None,
                 courtesy: None,
                 idle_since: None,
             })

@@ -98,7 +98,9 @@ function section(id, tag, title, ...children) {
  * @param {string} [kind]
  */
 function nameLink(name, kind) {
-  const link = Object.assign(element("a.name", name), { href: `#name=${encodeURIComponent(name)}` });
+  // A request's name is a long hash.
+  const text = kind === "request" ? `${name.slice(0, 12)}…` : name;
+  const link = Object.assign(element("a.name", text), { href: `#name=${encodeURIComponent(name)}` });
   const isTagged = kind !== undefined && kind !== "plain" && kind !== "lock";
   return element("span", link, isTagged && element("span.tag", kind));
 }

@@ -5,16 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use axum::Router;
-use axum::body::{Bytes, to_bytes};
-use axum::http::Request;
-use axum::routing::post;
-use axum_lock::{IdempotencyLayer, Kind, Locks};
-use futures_util::future::join_all;
-use integration::ms;
+use axum_lock::{Kind, Locks};
+use futures_util::future::{join_all, try_join_all};
 use integration::process::resident_bytes;
-use tower::ServiceExt;
+use integration::{ms, unix_micros};
 
+use crate::endpoints::Endpoint;
+use crate::floor::Floor;
 use crate::sample::{Histogram, Sample};
 use crate::workload::{Action, Job, Names, PERMITS, Peer, Workload};
 
@@ -26,7 +23,8 @@ const POOL: usize = 10_000;
 #[derive(Clone)]
 enum Client {
     Ours(Locks, Kind),
-    Endpoint(Locks, Router, Bytes),
+    Endpoint(Locks, Endpoint),
+    Floor(Floor),
     Rslock(rslock::LockManager),
     Rlock(rlock::async_lock::RLock, bool),
 }
@@ -50,6 +48,7 @@ impl Client {
                 .await
                 .expect("Redis is up"),
             Peer::Embedded => Locks::in_memory(),
+            Peer::Floor => return Self::Floor(Floor::connect(&job.url).await),
             Peer::Rslock => {
                 let mut manager = rslock::LockManager::new(vec![job.url.as_str()]);
                 manager.set_retry(u32::MAX, RETRY);
@@ -62,18 +61,9 @@ impl Client {
                 return Self::Rlock(client, peer == Peer::RlockOnDrop);
             }
         };
-        if let Action::First(size) | Action::Replay(size) = job.workload.action {
-            let layer = IdempotencyLayer::api(&locks, |_| Some("caller")).wait(LEASE);
-            let app = Router::new()
-                .route("/", post(async |body: Bytes| body).route_layer(layer))
-                .with_state(());
-            return Self::Endpoint(
-                locks,
-                app,
-                std::iter::repeat_with(|| fastrand::u8(..))
-                    .take(size)
-                    .collect(),
-            );
+        if let Action::Request(route, payload, size) = job.workload.action {
+            let endpoint = Endpoint::new(&locks, route, payload, size);
+            return Self::Endpoint(locks, endpoint);
         }
         let kinds = [
             Kind::Plain,
@@ -100,6 +90,12 @@ impl Client {
     ) -> Option<()> {
         match self {
             Self::Ours(locks, kind) => {
+                if let Action::Once { size, .. } = action {
+                    let result = locks.once(name).run(async || Ok::<_, ()>("x".repeat(size)));
+                    result.await.ok().filter(|result| result.len() == size)?;
+                    section.await;
+                    return Some(());
+                }
                 let guard = match action {
                     Action::Set(size) => {
                         locks
@@ -114,20 +110,11 @@ impl Client {
                 }
                 section.await;
             }
-            Self::Endpoint(_, app, body) => {
-                let request = Request::post("/")
-                    .header("idempotency-key", name)
-                    .body(body.clone().into())
-                    .ok()?;
-                let response = ServiceExt::<axum::extract::Request>::oneshot(app.clone(), request)
-                    .await
-                    .ok()?;
-                to_bytes(response.into_body(), usize::MAX)
-                    .await
-                    .ok()
-                    .filter(|echo| echo == body)?;
+            Self::Endpoint(_, endpoint) => {
+                endpoint.call(name).await?;
                 section.await;
             }
+            Self::Floor(floor) => floor.run(name, LEASE, RETRY, section).await?,
             Self::Rslock(manager) => {
                 let lock = manager.acquire_no_guard(name, LEASE).await.ok()?;
                 section.await;
@@ -159,6 +146,7 @@ impl Client {
             Self::Ours(locks, _) | Self::Endpoint(locks, ..) => locks.shutdown().await,
             // What it has not released soon after the run, it has not kept up with.
             Self::Rlock(client, _) => _ = tokio::time::timeout(ms(500), client.shutdown()).await,
+            Self::Floor(floor) => floor.close().await,
             Self::Rslock(_) => {}
         }
     }
@@ -184,7 +172,7 @@ async fn task(client: Client, run: Arc<Run>, id: usize) -> (u64, u64) {
         name.clear();
         _ = match pooled {
             Some(index) => write!(name, "n:{index}"),
-            None if matches!(workload.action, Action::Replay(_)) => write!(name, "n:{id}"),
+            None if workload.action.repeats() => write!(name, "n:{id}"),
             None => write!(name, "n:{id}:{serial}"),
         };
         name.push_str(padding.get(name.len()..).unwrap_or_default());
@@ -223,6 +211,19 @@ async fn task(client: Client, run: Arc<Run>, id: usize) -> (u64, u64) {
 pub async fn work(job: Job) -> Sample {
     let workload = &job.workload;
     let clients = join_all((0..workload.clients).map(|_| Client::connect(&job))).await;
+    if let (Action::Hold(count), [Client::Ours(locks, _)]) = (workload.action, &clients[..]) {
+        let take = |index: usize| locks.lock(("n", job.process, index)).into_future();
+        let _guards = try_join_all((0..count).map(take))
+            .await
+            .expect("the names are free");
+        tokio::time::sleep(ms(job.millis)).await;
+        return Sample::default();
+    }
+    tokio::time::sleep(Duration::from_micros(
+        job.start.saturating_sub(unix_micros()),
+    ))
+    .await;
+    let first_id = job.process * workload.tasks;
     let run = Arc::new(Run {
         workload: workload.clone(),
         end: Instant::now() + ms(job.millis),
@@ -230,8 +231,13 @@ pub async fn work(job: Job) -> Sample {
         waits: Histogram::new(),
         faults: AtomicU64::new(0),
     });
-    let start =
-        |id: usize| tokio::spawn(task(clients[id % clients.len()].clone(), run.clone(), id));
+    let start = |id: usize| {
+        tokio::spawn(task(
+            clients[id % clients.len()].clone(),
+            run.clone(),
+            first_id + id,
+        ))
+    };
     let tasks: Vec<_> = (0..workload.clients * workload.tasks).map(start).collect();
     let mut sample = Sample {
         cycles: vec![0; clients.len()],

@@ -16,7 +16,7 @@ fn wrk(port: u16, line: &str, ids: u32) -> f64 {
     command.args([
         "-t1",
         "-c256",
-        "-d2s",
+        "-d1s",
         "-s",
         SCRIPT,
         &format!("http://127.0.0.1:{port}"),
@@ -60,6 +60,8 @@ pub async fn run() {
         ("closure name", "POST /closure/#", MANY),
         ("layer and extractor, one lock", "POST /nested/#", MANY),
         ("two names", "POST /pair/#/x#", MANY),
+        ("permits, distinct names", "POST /permits/8/#", MANY),
+        ("`once`, nearly all stored", "POST /once/#", 1000),
         ("stream", "GET /stream/#", MANY),
         ("idempotency, nearly all replays", "POST /pay", 1000),
     ] {

@@ -2,9 +2,13 @@
 
 mod chart;
 mod contender;
+mod endpoints;
+mod floor;
 mod holding;
 mod http;
+mod page;
 mod peers;
+mod replicas;
 mod runner;
 mod sample;
 mod wide;
@@ -12,7 +16,11 @@ mod workload;
 
 use std::process::ExitCode;
 
-const SECTIONS: [&str; 7] = [
+const SECTIONS: [&str; 11] = [
+    "replicas",
+    "handover",
+    "cluster",
+    "page",
     "peers",
     "kinds",
     "permits",
@@ -51,6 +59,13 @@ async fn main() -> ExitCode {
     if chosen("holding") {
         holding::run().await;
     }
+    if chosen("replicas") {
+        replicas::handlers().await;
+    }
+    if chosen("handover") {
+        replicas::idle_time().await;
+        replicas::readers_behind_writers().await;
+    }
     if chosen("peers") {
         chart::draw(&peers::plain().await);
     }
@@ -65,6 +80,12 @@ async fn main() -> ExitCode {
     }
     if chosen("wide") {
         wide::features().await;
+    }
+    if chosen("page") {
+        page::run().await;
+    }
+    if chosen("cluster") {
+        peers::cluster().await;
     }
     if chosen("topologies") {
         wide::topologies().await;

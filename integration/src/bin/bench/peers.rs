@@ -40,8 +40,10 @@ pub async fn plain() -> Vec<Row> {
         Peer::Rlock,
         Peer::RlockOnDrop,
         Peer::Redisson,
+        Peer::Floor,
     ];
     table(
+        Topology::Single,
         "Plain locks",
         workloads.map(|(title, workload)| (title.to_owned(), workload)),
         &peers,
@@ -58,6 +60,7 @@ pub async fn kinds() {
         .map(|(title, workload)| (format!("{kind}: {title}"), workload.kind(kind)))
     });
     table(
+        Topology::Single,
         "Fair, read and write locks, on loopback",
         workloads,
         &[Peer::Ours, Peer::Redisson],
@@ -77,6 +80,7 @@ pub async fn permits() {
     ];
     let workloads = workloads.map(|(title, workload)| (title.to_owned(), workload.kind("permits")));
     table(
+        Topology::Single,
         "Eight permits, on loopback",
         workloads,
         &[Peer::Ours, Peer::Redisson],
@@ -84,12 +88,28 @@ pub async fn permits() {
     .await;
 }
 
+/// The Rust peers do not support a cluster.
+pub async fn cluster() {
+    let workloads = [(
+        "256 tasks, distinct names".to_owned(),
+        Workload::distinct(256),
+    )];
+    table(
+        Topology::Cluster,
+        "On a cluster of six nodes",
+        workloads,
+        &[Peer::Ours, Peer::Redisson],
+    )
+    .await;
+}
+
 async fn table(
+    topology: Topology,
     title: &str,
     workloads: impl IntoIterator<Item = (String, Workload)>,
     peers: &[Peer],
 ) -> Vec<Row> {
-    let (mut runner, mut rows) = (Runner::start(Topology::Single).await, Vec::new());
+    let (mut runner, mut rows) = (Runner::start(topology).await, Vec::new());
     heading(
         title,
         &format!("Workload | Library | {COLUMNS} | Least share | Note"),
@@ -106,12 +126,16 @@ async fn table(
         let best_peer = rates
             .iter()
             .skip(1)
+            .filter(|(peer, _)| *peer != Peer::Floor)
             .map(|(_, rate)| *rate)
             .fold(0.0, f64::max);
         for (peer, samples) in peers.iter().zip(&samples) {
             let mut notes = Vec::new();
             if *peer == Peer::Ours {
-                notes.push(format!("**{:.2}×** the best peer", rates[0].1 / best_peer));
+                notes.push(format!(
+                    "**{:.2}×** the best library",
+                    rates[0].1 / best_peer
+                ));
             }
             if workload.work_micros > 0 {
                 notes.push(format!(

@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
+use futures_util::future::join_all;
 use integration::deployment::{Deployment, Topology};
 use integration::java::Java;
-use integration::ms;
 use integration::process::resident_bytes;
 use integration::proxy::Proxy;
 use integration::server::Server;
+use integration::{ms, redis, unix_micros};
 
 use crate::sample::{Sample, count, median, millis, spread};
 use crate::workload::{Job, Names, Peer, Workload};
@@ -40,14 +41,18 @@ impl Runner {
     pub async fn compare(&mut self, workload: &Workload, peers: &[Peer]) -> Vec<Vec<Sample>> {
         let mut samples = vec![Vec::new(); peers.len()];
         if peers.contains(&Peer::Redisson) {
-            self.sample(workload, Peer::Redisson, 4000).await;
+            self.sample(
+                workload,
+                Peer::Redisson,
+                if workload.work_micros > 0 { 1000 } else { 4000 },
+            )
+            .await;
         }
+        // A run is long enough for forty handlers in a row.
+        let millis = setting("BENCH_MILLIS", 1000).max(40 * workload.work_micros / 1000);
         for _ in 0..setting("BENCH_ROUNDS", 5) {
             for (peer, samples) in peers.iter().zip(&mut samples) {
-                samples.push(
-                    self.sample(workload, *peer, setting("BENCH_MILLIS", 1000))
-                        .await,
-                );
+                samples.push(self.sample(workload, *peer, millis).await);
             }
         }
         samples
@@ -62,15 +67,8 @@ impl Runner {
         let before = self.redis_micros();
         let mut sample = match peer {
             Peer::Redisson => self.redisson(url, workload, millis).await,
-            _ => {
-                worker(&Job {
-                    peer,
-                    url,
-                    workload: workload.clone(),
-                    millis,
-                })
-                .await
-            }
+            _ if workload.as_processes => in_processes(peer, &url, workload, millis).await,
+            _ => worker(&Job::new(peer, url, workload.clone(), millis)).await,
         };
         (sample.seconds, sample.redis_micros) = (millis as f64 / 1e3, self.redis_micros() - before);
         sample.keys_left = self.sweep().await;
@@ -100,6 +98,22 @@ impl Runner {
         left
     }
 
+    /// The median time of a `PING` over the delayed link, at about the pace of a busy lock.
+    pub fn round_trip_nanos(&self) -> f64 {
+        let mut connection = redis::Client::open(self.link.url())
+            .and_then(|client| client.get_connection())
+            .expect("Redis is up");
+        let ping = |_| {
+            std::thread::sleep(ms(5));
+            let start = Instant::now();
+            redis::cmd("PING")
+                .exec(&mut connection)
+                .expect("Redis is up");
+            start.elapsed().as_nanos() as f64
+        };
+        median((0..50).map(ping))
+    }
+
     fn redis_micros(&self) -> f64 {
         let seconds = |node: &Server| {
             ["used_cpu_user", "used_cpu_sys"].map(|field| node.info::<f64>(field).unwrap_or(0.0))
@@ -119,10 +133,10 @@ impl Runner {
             work_micros,
             ..
         } = workload;
-        let names = if workload.names == Names::One {
-            "one"
-        } else {
-            "distinct"
+        let names = match workload.names {
+            Names::One => "one",
+            Names::Skewed => "skewed",
+            Names::Distinct | Names::Uniform => "distinct",
         };
         let answer = java
             .ask(&format!(
@@ -136,7 +150,27 @@ impl Runner {
     }
 }
 
-async fn worker(job: &Job) -> Sample {
+async fn in_processes(peer: Peer, url: &str, workload: &Workload, millis: u64) -> Sample {
+    // They all have time to connect.
+    let start = unix_micros() + 100_000 + 20_000 * workload.clients as u64;
+    let job = |process: usize| Job {
+        process,
+        start,
+        ..Job::new(
+            peer,
+            url.to_owned(),
+            Workload {
+                clients: 1,
+                ..workload.clone()
+            },
+            millis,
+        )
+    };
+    let jobs = Vec::from_iter((0..workload.clients).map(job));
+    Sample::merge(&join_all(jobs.iter().map(worker)).await)
+}
+
+pub async fn worker(job: &Job) -> Sample {
     let mut command =
         tokio::process::Command::new(std::env::current_exe().expect("this program's path"));
     command

@@ -24,6 +24,27 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// One run of several processes. Its quantiles are the medians of theirs.
+    pub fn merge(parts: &[Self]) -> Self {
+        let sum = |field: fn(&Self) -> u64| parts.iter().map(field).sum();
+        let quantile =
+            |index: usize| median(parts.iter().map(|part| part.waits[index] as f64)) as u64;
+        let longest = parts.iter().map(|part| part.waits[2]).max().unwrap_or(0);
+        Self {
+            cycles: parts
+                .iter()
+                .flat_map(|part| &part.cycles)
+                .copied()
+                .collect(),
+            total: sum(|part| part.total),
+            waits: [quantile(0), quantile(1), longest],
+            held: sum(|part| part.held),
+            faults: sum(|part| part.faults),
+            memory: sum(|part| part.memory),
+            ..Self::default()
+        }
+    }
+
     pub fn rate(&self) -> f64 {
         self.cycles.iter().sum::<u64>() as f64 / self.seconds
     }

@@ -4,7 +4,7 @@ use integration::deployment::Topology;
 
 use crate::runner::{COLUMNS, Runner, cells, heading, setting};
 use crate::sample::{Sample, median};
-use crate::workload::{Action, Names, Peer, Workload};
+use crate::workload::{Action, Names, Payload, Peer, Route, Workload};
 
 pub async fn features() {
     let base = || Workload::distinct(256);
@@ -66,13 +66,50 @@ pub async fn features() {
             },
         );
     }
-    for (size, bytes) in [("200 B", 200), ("64 KiB", 64 << 10), ("1 MiB", 1 << 20)] {
+    // The largest leaves room for JSON's brackets under the limit on a response.
+    for (size, bytes) in [("200 B", 200), ("64 KiB", 64 << 10), ("1 MB", 1_000_000)] {
         for (title, action) in [
-            ("first", Action::First(bytes)),
-            ("replay", Action::Replay(bytes)),
+            (
+                "idempotency, first",
+                Action::Request(Route::First, Payload::Bytes, bytes),
+            ),
+            (
+                "idempotency, replay",
+                Action::Request(Route::Replay, Payload::Bytes, bytes),
+            ),
+            (
+                "idempotency, first, JSON",
+                Action::Request(Route::First, Payload::Json, bytes),
+            ),
+            (
+                "idempotency, first, gRPC",
+                Action::Request(Route::First, Payload::Grpc, bytes),
+            ),
+            (
+                "layer, named from JSON",
+                Action::Request(Route::Locked, Payload::Json, bytes),
+            ),
+            (
+                "layer, gRPC",
+                Action::Request(Route::Locked, Payload::Grpc, bytes),
+            ),
+            (
+                "`once`, first",
+                Action::Once {
+                    is_stored: false,
+                    size: bytes,
+                },
+            ),
+            (
+                "`once`, stored",
+                Action::Once {
+                    is_stored: true,
+                    size: bytes,
+                },
+            ),
         ] {
             add(
-                format!("idempotency, 16 tasks: {title}, {size}"),
+                format!("{title}, {size}, 16 tasks"),
                 Workload {
                     action,
                     ..Workload::distinct(16)
@@ -80,13 +117,21 @@ pub async fn features() {
             );
         }
     }
+    add(
+        "permits, distinct names, tasks: 2560".to_owned(),
+        Workload::distinct(2560).kind("permits"),
+    );
+    add(
+        "permits, one name, tasks: 3 × 640".to_owned(),
+        Workload::contended(640).kind("permits"),
+    );
     rows.push((
-        "embedded, distinct names".to_owned(),
+        "in memory, distinct names".to_owned(),
         base(),
         Peer::Embedded,
     ));
     rows.push((
-        "embedded, one name".to_owned(),
+        "in memory, one name".to_owned(),
         Workload {
             names: Names::One,
             ..base()

@@ -18,6 +18,8 @@ pub enum Peer {
     /// rlock, releasing when its guard is dropped.
     RlockOnDrop,
     Redisson,
+    /// Hand-written, with none of a library's features.
+    Floor,
 }
 
 impl fmt::Display for Peer {
@@ -28,6 +30,7 @@ impl fmt::Display for Peer {
             Self::Rlock => "rlock",
             Self::RlockOnDrop => "rlock, on drop",
             Self::Redisson => "Redisson",
+            Self::Floor => "floor",
         })
     }
 }
@@ -50,9 +53,45 @@ pub enum Action {
     Set(usize),
     /// A lock, and ten re-entries.
     Reenter,
-    /// A request through `IdempotencyLayer` to a handler that echoes this many bytes.
-    First(usize),
-    Replay(usize),
+    /// This many locks, held for the whole run.
+    Hold(usize),
+    /// A request through a layer, to a handler that echoes a body of this many bytes.
+    Request(Route, Payload, usize),
+    /// `Locks::once` with a result of this many bytes, for a new key or for one that is stored.
+    Once {
+        is_stored: bool,
+        size: usize,
+    },
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+pub enum Route {
+    /// Under `LockLayer`, which reads a part of the name from a JSON body.
+    Locked,
+    /// Under `IdempotencyLayer`, with a new key.
+    First,
+    Replay,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+pub enum Payload {
+    Bytes,
+    Json,
+    Grpc,
+}
+
+impl Action {
+    /// Whether a task asks for one name again and again.
+    pub fn repeats(self) -> bool {
+        matches!(
+            self,
+            Self::Request(Route::Replay, ..)
+                | Self::Once {
+                    is_stored: true,
+                    ..
+                }
+        )
+    }
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -67,6 +106,9 @@ pub struct Workload {
     pub work_micros: u64,
     /// Through a link that adds 1 ms to each round trip.
     pub delayed: bool,
+    /// Each client is a process of its own, except Java's.
+    #[serde(default)]
+    pub as_processes: bool,
 }
 
 impl Workload {
@@ -81,6 +123,7 @@ impl Workload {
             kind,
             work_micros: 0,
             delayed: false,
+            as_processes: false,
         }
     }
 
@@ -90,6 +133,16 @@ impl Workload {
             clients: 3,
             names: Names::One,
             ..Self::distinct(tasks)
+        }
+    }
+
+    /// Processes with one task each, on one name, 1 ms from Redis.
+    pub fn replicas(count: usize, work_millis: u64) -> Self {
+        Self {
+            clients: count,
+            work_micros: 1000 * work_millis,
+            as_processes: true,
+            ..Self::contended(1).delayed()
         }
     }
 
@@ -124,4 +177,23 @@ pub struct Job {
     pub url: String,
     pub workload: Workload,
     pub millis: u64,
+    /// Which of the run's processes this is.
+    #[serde(default)]
+    pub process: usize,
+    /// When all of them begin, in Unix microseconds.
+    #[serde(default)]
+    pub start: u64,
+}
+
+impl Job {
+    pub fn new(peer: Peer, url: String, workload: Workload, millis: u64) -> Self {
+        Self {
+            peer,
+            url,
+            workload,
+            millis,
+            process: 0,
+            start: 0,
+        }
+    }
 }

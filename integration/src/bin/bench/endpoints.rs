@@ -1,0 +1,91 @@
+//! The routes and the request bodies of the workloads that go through a layer.
+
+use std::convert::Infallible;
+
+use axum::Router;
+use axum::body::{Body, Bytes, to_bytes};
+use axum::http::{HeaderMap, Request};
+use axum::routing::post;
+use axum_lock::{IdempotencyLayer, LockLayer, Locks};
+use http_body_util::{BodyExt, Full};
+use integration::ms;
+use tower::ServiceExt;
+
+use crate::workload::{Payload, Route};
+
+#[derive(Clone)]
+pub struct Endpoint {
+    app: Router,
+    media_type: &'static str,
+    body: Bytes,
+}
+
+fn body_of(payload: Payload, size: usize) -> (&'static str, Vec<u8>) {
+    let item = |index: usize| {
+        format!(
+            r#"{{"sku": "{:08x}", "cents": {index}}}"#,
+            fastrand::u32(..)
+        )
+    };
+    let random = || Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(size));
+    match payload {
+        Payload::Bytes => ("application/octet-stream", random()),
+        Payload::Grpc => (
+            "application/grpc",
+            [&[0][..], &(size as u32).to_be_bytes(), &random()].concat(),
+        ),
+        Payload::Json => {
+            let items = Vec::from_iter((0..size / 37).map(item)).join(", ");
+            (
+                "application/json",
+                format!(r#"{{"items": [{items}], "shop": 7}}"#).into(),
+            )
+        }
+    }
+}
+
+impl Endpoint {
+    pub fn new(locks: &Locks, route: Route, payload: Payload, size: usize) -> Self {
+        let echo = async move |body: Bytes| {
+            if payload != Payload::Grpc {
+                return (
+                    [("content-type", "application/octet-stream")],
+                    Body::from(body),
+                );
+            }
+            let trailers =
+                HeaderMap::from_iter([("grpc-status".parse().expect("a name"), 0.into())]);
+            let body = Full::new(body)
+                .with_trailers(std::future::ready(Some(Ok::<_, Infallible>(trailers))));
+            ([("content-type", "application/grpc")], Body::new(body))
+        };
+        let handler = match route {
+            Route::Locked if payload == Payload::Json => post(echo).route_layer(LockLayer::new(
+                locks,
+                "{json.shop}:{header.idempotency-key}",
+            )),
+            Route::Locked => {
+                post(echo).route_layer(LockLayer::new(locks, "{metadata.idempotency-key}"))
+            }
+            Route::First | Route::Replay => post(echo)
+                .route_layer(IdempotencyLayer::api(locks, |_| Some("caller")).wait(ms(30_000))),
+        };
+        let (media_type, body) = body_of(payload, size);
+        Self {
+            app: Router::new().route("/", handler).with_state(()),
+            media_type,
+            body: body.into(),
+        }
+    }
+
+    /// Returns `None` unless the body comes back.
+    pub async fn call(&self, name: &str) -> Option<()> {
+        let request = Request::post("/")
+            .header("idempotency-key", name)
+            .header("content-type", self.media_type);
+        let request = request.body(Body::from(self.body.clone())).ok()?;
+        let Ok(response) = self.app.clone().oneshot(request).await;
+        let echo = to_bytes(response.into_body(), usize::MAX).await.ok()?;
+        (echo == self.body).then_some(())
+    }
+}

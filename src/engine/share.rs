@@ -1,0 +1,120 @@
+//! One reader's way to a lease as a member of a [`ReadGroup`].
+
+use std::sync::Arc;
+
+use super::fairness::Streak;
+use super::lease::{Grant, Lease};
+use super::policy::Policy;
+use super::queue::{Permit, no_answer};
+use super::readers::{Next, ReadGroup};
+use super::request::{AcquireError, Deadline, LockRequest, within};
+use super::shared::Engine;
+use super::taker::Taker;
+use super::validity::Confirmation;
+use super::waiter::Waiter;
+use crate::name::LockName;
+use crate::store::LeaseSpec;
+
+/// A member that has no lease yet. If it gives up as the last, it frees whatever the store has for the group.
+struct Member<'a> {
+    engine: &'a Arc<Engine>,
+    group: Arc<ReadGroup>,
+    /// `None` once its lease has taken the membership over.
+    spec: Option<LeaseSpec>,
+}
+
+impl Drop for Member<'_> {
+    fn drop(&mut self) {
+        if let Some(spec) = self.spec.take()
+            && self.group.leave()
+        {
+            self.engine.abandon(spec);
+        }
+    }
+}
+
+/// What one reader asks for.
+pub(super) struct Reader<'a> {
+    pub(super) engine: &'a Arc<Engine>,
+    pub(super) request: &'a LockRequest,
+    pub(super) name: &'a LockName,
+    pub(super) deadline: &'a Deadline,
+    pub(super) policy: Policy,
+    pub(super) taker: &'a Taker,
+}
+
+impl Reader<'_> {
+    pub(super) async fn share(self, mut permit: Permit<Lease>) -> Result<Arc<Lease>, AcquireError> {
+        let engine = self.engine;
+        let (group, position) = permit.join_readers(|| engine.new_holder());
+        let spec = LeaseSpec {
+            name: self.name.clone(),
+            holder: group.holder,
+            kind: self.request.kind,
+            ttl: engine.settings.lease,
+        };
+        let mut member = Member {
+            engine,
+            group: group.clone(),
+            spec: Some(spec.clone()),
+        };
+        let (number, confirmation) = self.wait(&group, &spec, &mut permit).await?;
+        member.spec = None;
+        let grant = Grant {
+            spec,
+            purpose: self.request.purpose,
+            policy: self.policy,
+            is_fixed: false,
+            streak: Streak::of_member(number, position),
+            confirmation,
+            group: Some(group),
+        };
+        Ok(engine.start_lease(grant, permit))
+    }
+
+    async fn wait(
+        &self,
+        group: &ReadGroup,
+        spec: &LeaseSpec,
+        permit: &mut Permit<Lease>,
+    ) -> Result<(u64, Confirmation), AcquireError> {
+        let Self {
+            engine,
+            deadline,
+            taker,
+            ..
+        } = *self;
+        loop {
+            let changed = group.changed.notified();
+            let end = match group.next() {
+                Next::Enter(number, confirmation) => return Ok((number, confirmation)),
+                Next::Ask(asking) => {
+                    let waiter = Waiter::new(
+                        engine,
+                        self.request,
+                        self.name,
+                        deadline,
+                        self.policy,
+                        group.refusal(),
+                        (taker, None),
+                    );
+                    let mut waiter = Box::new(waiter.for_group(group));
+                    let (number, confirmation) = Box::pin(waiter.wait(permit, false)).await?;
+                    drop(waiter);
+                    asking.granted(number, confirmation.clone());
+                    return Ok((number, confirmation));
+                }
+                Next::Wait(Some(refusal)) => {
+                    permit.report_refusal(&refusal, || taker.starts_waiting(spec.kind, None));
+                    engine.check_outage(self.name, deadline)?;
+                    deadline.end
+                }
+                // A short wait may end before the store has answered anyone.
+                Next::Wait(None) => deadline.answer_end,
+            };
+            if within(end, changed).await.is_none() {
+                return Err(group.refusal().unwrap_or_else(no_answer).into());
+            }
+        }
+    }
+}
