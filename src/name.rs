@@ -19,6 +19,8 @@ pub(crate) enum Space {
 }
 
 impl Space {
+    pub(crate) const ALL: [Self; 4] = [Self::Lock, Self::Permits, Self::Once, Self::Request];
+
     fn prefix(self) -> &'static str {
         match self {
             Self::Lock => "",

@@ -9,6 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::job::{self, JobOutcome};
@@ -29,6 +30,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 const HEARTBEAT: Duration = Duration::from_secs(30);
 /// If no replica has been up for longer than this, the ticks of that time are skipped. A restart is shorter.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(120);
+/// After an outage of Redis, the replicas that were up have said so within this time.
+const TIME_TO_BEAT: Duration = Duration::from_secs(3);
 /// A replica tries a tick this often before it gives the tick up, even if the next is due.
 const MIN_ATTEMPTS: u8 = 3;
 /// A mark is kept for two periods and this long.
@@ -138,9 +141,12 @@ impl Every {
         if self.timetable.period == 0 {
             return Err(Error::Unsupported("a job's period must be at least 1 ms"));
         }
+        let has_joined = Notify::new();
         let runner = Runner {
             last_before_start: self.timetable.last_by(self.now()),
             skips_before: None,
+            has_joined: &has_joined,
+            has_looked_before: false,
             progress: Mark::default(),
             failures: (0, Backoff::default()),
             entry: self.fleet.add_job(&self.name, Some(self.timetable.period)),
@@ -150,7 +156,7 @@ impl Every {
         tokio::select! {
             biased;
             Err(error) = runner.run() => job::ended_by(error),
-            never = self.keep_beating() => match never {},
+            never = self.keep_beating(&has_joined) => match never {},
         }
     }
 
@@ -159,18 +165,21 @@ impl Every {
         format!("{RESERVED}up:{}", self.name).into()
     }
 
-    fn beat(&self) {
-        drop(
-            self.engine
-                .store
-                .raise_mark(self.heartbeat_name(), self.now(), 2 * LONGEST_ABSENCE),
-        );
-    }
-
-    async fn keep_beating(&self) -> Infallible {
+    /// It starts once the replica has read the last beat, which its own would hide.
+    async fn keep_beating(&self, has_joined: &Notify) -> Infallible {
+        has_joined.notified().await;
         loop {
-            sleep(HEARTBEAT).await;
-            self.beat();
+            let beat = self.engine.store.raise_mark(
+                self.heartbeat_name(),
+                self.now(),
+                2 * LONGEST_ABSENCE,
+            );
+            sleep(if beat.await.is_ok() {
+                HEARTBEAT
+            } else {
+                TIME_TO_BEAT / 4
+            })
+            .await;
         }
     }
 
@@ -200,6 +209,9 @@ struct Runner<'a, W> {
     last_before_start: u64,
     /// The ticks before this one passed while no replica was up. It is `None` until the first turn.
     skips_before: Option<u64>,
+    /// Is told when that is known.
+    has_joined: &'a Notify,
+    has_looked_before: bool,
     /// The greatest mark that it has seen. It stands in for the stored one if Redis loses that.
     progress: Mark,
     /// The last tick that has failed here, and the pauses after its failures.
@@ -231,7 +243,11 @@ impl<R: JobOutcome, W: AsyncFn(Tick) -> R + Clone> Runner<'_, W> {
     /// Runs one tick, if one is due. Returns when to take the next turn.
     async fn take_turn(&mut self, guard: &Guard) -> Result<u64, Error> {
         let job = self.job;
-        self.read_progress().await?;
+        let stored = Mark(job.engine.store.read_mark(job.name.clone()).await?);
+        if self.skips_before.is_none() && !self.join(stored).await? {
+            return Ok(job.now() + millis(TIME_TO_BEAT));
+        }
+        self.catch_up_with(stored).await?;
         let tick = job.timetable.next_after(self.progress);
         if tick > job.now() {
             return Ok(tick);
@@ -251,22 +267,28 @@ impl<R: JobOutcome, W: AsyncFn(Tick) -> R + Clone> Runner<'_, W> {
         Ok(job.timetable.next_after(self.progress))
     }
 
-    /// Brings its own mark and the stored one to the same value.
-    async fn read_progress(&mut self) -> Result<(), Error> {
-        let (job, store) = (self.job, &self.job.engine.store);
-        let stored = Mark(store.read_mark(job.name.clone()).await?);
-        if self.skips_before.is_none() {
-            let absence = job
-                .now()
-                .saturating_sub(store.read_mark(job.heartbeat_name()).await?);
-            let was_absent = absence > millis(LONGEST_ABSENCE);
-            self.skips_before = Some(if was_absent {
-                self.last_before_start
-            } else {
-                0
-            });
-            job.beat();
+    /// Finds out whether any replica has been up lately. Returns false if it must look again.
+    async fn join(&mut self, stored: Mark) -> Result<bool, Error> {
+        let job = self.job;
+        let last_beat = job.engine.store.read_mark(job.heartbeat_name()).await?;
+        let was_absent = job.now().saturating_sub(last_beat) > millis(LONGEST_ABSENCE + HEARTBEAT);
+        let has_backlog =
+            stored != Mark::default() && job.timetable.next_after(stored) < self.last_before_start;
+        if was_absent && has_backlog && !std::mem::replace(&mut self.has_looked_before, true) {
+            return Ok(false);
         }
+        self.skips_before = Some(if was_absent {
+            self.last_before_start
+        } else {
+            0
+        });
+        self.has_joined.notify_one();
+        Ok(true)
+    }
+
+    /// Brings its own mark and the stored one to the same value.
+    async fn catch_up_with(&mut self, stored: Mark) -> Result<(), Error> {
+        let job = self.job;
         self.progress = self.progress.max(stored);
         if self.progress == Mark::default() {
             // A new job starts with its next tick.
@@ -301,23 +323,28 @@ impl<R: JobOutcome, W: AsyncFn(Tick) -> R + Clone> Runner<'_, W> {
             scheduled: SystemTime::UNIX_EPOCH + Duration::from_millis(time),
             fence: guard.fence(),
         };
-        let failure = job::attempt(self.work.clone(), tick).await;
-        self.entry.set_error(failure.as_deref());
-        let Some(error) = failure else {
-            return Ok(None);
-        };
-        // The shutdown may be why it failed, so the tick is left to another replica.
-        job.engine.check_open()?;
         if self.failures.0 != time {
             self.failures = (time, Backoff::default());
         }
-        let retry = job.now() + millis(self.failures.1.next(Duration::from_millis(period) / 4));
-        if retry >= time + period && self.failures.1.failures() >= MIN_ATTEMPTS {
-            tracing::error!(name = ?job.name, tick = time, error, "a tick failed, and is given up");
-            return Ok(None);
+        while let Some(error) = job::attempt(self.work.clone(), tick.clone()).await {
+            self.entry.note_failure(&error);
+            // The shutdown may be why it failed, so the tick is left to another replica.
+            job.engine.check_open()?;
+            let pause = self.failures.1.next(Duration::from_millis(period) / 4);
+            let retry = job.now() + millis(pause);
+            let is_overdue = retry >= time + period;
+            if is_overdue && self.failures.1.failures() >= MIN_ATTEMPTS {
+                tracing::error!(name = ?job.name, tick = time, error, "a tick failed, and is given up");
+                break;
+            }
+            tracing::warn!(name = ?job.name, tick = time, error, "a tick failed, and will be tried again");
+            if !is_overdue {
+                return Ok(Some(retry));
+            }
+            // The lock is kept, or every replica would make its attempts while the next tick waits.
+            sleep(pause).await;
         }
-        tracing::warn!(name = ?job.name, tick = time, error, "a tick failed, and will be tried again");
-        Ok(Some(retry))
+        Ok(None)
     }
 }
 

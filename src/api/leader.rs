@@ -114,11 +114,12 @@ impl Leader {
                     failure = job::attempt(work, guard.clone()) => failure,
                 }
             });
-            let ended = term.await;
-            entry.set_error(ended.as_ref().ok().and_then(Option::as_deref));
-            match ended {
+            match term.await {
                 Ok(None) => tracing::info!(?name, "stepped down as the leader"),
-                Ok(Some(error)) => tracing::error!(?name, error, "the leader's work failed"),
+                Ok(Some(error)) => {
+                    entry.note_failure(&error);
+                    tracing::error!(?name, error, "the leader's work failed");
+                }
                 Err(_) => tracing::warn!(?name, "the leader lost its lock, and was stopped"),
             }
             guard.release().await;

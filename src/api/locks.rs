@@ -117,7 +117,7 @@ impl Locks {
     /// # let locks = axum_lock::Locks::in_memory();
     /// let _guard = locks.lock(("account", 7)).await?;
     /// for activity in locks.who(("account", 7)).await? {
-    ///     println!("{} wait for {}", activity.waiting, activity.held_by[0]);
+    ///     println!("{} wait for {:?}", activity.waiting, activity.held_by);
     /// }
     /// # Ok(()) }
     /// ```
@@ -128,9 +128,8 @@ impl Locks {
     pub async fn who(&self, name: impl Into<LockName>) -> Result<Vec<Activity>, Error> {
         let name = name.into();
         self.engine.check_name(name.as_str())?;
-        let spaces = [Space::Lock, Space::Permits, Space::Once, Space::Request];
         self.fleet
-            .activities(&self.engine, &spaces.map(|space| space.name_for(&name)))
+            .activities(&self.engine, &Space::ALL.map(|space| space.name_for(&name)))
             .await
     }
 
@@ -144,7 +143,7 @@ impl Locks {
             .await
     }
 
-    /// Frees a lock whoever holds it, and returns whether it was held.
+    /// Frees a lock whoever holds it, and returns whether it was held. It does not free permits.
     ///
     /// Its holder is told at once, in whichever process it is, and is stopped. A holder that cannot be told,
     /// such as Java or release 0.1.0, runs on until its next renewal, and then only the fencing token protects.
@@ -152,8 +151,6 @@ impl Locks {
         let name = name.into();
         self.engine.check_name(name.as_str())?;
         tracing::warn!(?name, "forcing the release of a lock");
-        self.engine
-            .revoke("it was released by force", |lease| lease.name == name);
         Fleet::force_release(&self.engine, name).await
     }
 

@@ -1,5 +1,5 @@
-//! Who holds and awaits what in this process. It is read from the queues when somebody asks, so it
-//! costs a lock nothing to keep.
+//! Who holds and awaits what in this process. It is read from the queues when somebody asks, so no
+//! table of it is kept.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -13,7 +13,7 @@ use super::queue::Queue;
 use super::shared::Engine;
 use super::taker::Presence;
 use crate::name::LockName;
-use crate::store::Holder;
+use crate::store::{Capabilities, Holder};
 
 pub(crate) struct Holding {
     pub(crate) presence: Presence,
@@ -28,7 +28,7 @@ pub(crate) struct NameActivity {
     pub(crate) waiters: Vec<Presence>,
 }
 
-/// A seat is a part of its guest's hold.
+/// Leaves out the lock that a caller with a pass takes besides the one that it asked for.
 fn leases(queue: &Queue<Lease>) -> impl Iterator<Item = &Arc<Lease>> {
     queue
         .leases()
@@ -112,20 +112,31 @@ impl Engine {
     /// Acts on the news that a lock was released by force. `holders` are some of those that had it, and
     /// the store is asked about any others.
     pub(crate) fn forced_release(self: &Arc<Self>, name: &LockName, holders: &[Holder]) {
-        let leases = self
-            .queues
-            .read(name, |queue| Vec::from_iter(queue.leases().cloned()));
-        for lease in leases.into_iter().flatten() {
-            let holder = Holder {
+        // On a quorum the news is one member's, and the holder may still have a majority.
+        if self.capabilities == Capabilities::Full {
+            self.revoke_holders(name, holders);
+        }
+        for lease in self.leases_on(name) {
+            self.renew(lease, None);
+        }
+    }
+
+    pub(crate) fn revoke_holders(&self, name: &LockName, holders: &[Holder]) {
+        let is_listed = |lease: &Arc<Lease>| {
+            holders.contains(&Holder {
                 client: self.client,
                 serial: lease.serial,
-            };
-            if holders.contains(&holder) {
-                lease.lose("it was released by force");
-            } else {
-                self.renew(lease, None);
-            }
+            })
+        };
+        for lease in self.leases_on(name).into_iter().filter(is_listed) {
+            lease.lose("it was released by force");
         }
         self.schedule.scan_now();
+    }
+
+    fn leases_on(&self, name: &LockName) -> Vec<Arc<Lease>> {
+        self.queues
+            .read(name, |queue| queue.leases().cloned().collect())
+            .unwrap_or_default()
     }
 }

@@ -1,10 +1,10 @@
 //! Cycles of waits: each member holds a name that the one before it waits for.
 
-use ahash::{HashMap, HashSet};
+use ahash::HashMap;
 use serde::Serialize;
 
 use super::report::{Blocked, Process, Report};
-use super::view::{Party, shown};
+use super::view::{Party, kind_and_name};
 
 const MAX_CYCLES: usize = 10;
 
@@ -24,6 +24,8 @@ struct Graph<'a> {
     waits: Vec<(&'a Process, &'a Blocked)>,
     /// For each name, the waits of the parties that hold it.
     waits_of_holders: HashMap<&'a str, Vec<usize>>,
+    /// False for a wait that will be served once those in its way have been.
+    is_stuck: Vec<bool>,
 }
 
 impl Graph<'_> {
@@ -40,18 +42,45 @@ impl Graph<'_> {
             .get(&*blocked.waits_for)
             .cloned()
             .unwrap_or_default();
-        // A holder of a permit that is not itself blocked will make room.
-        let holders: HashSet<_> = blockers.iter().map(|blocker| self.id(*blocker)).collect();
+        blockers.retain(|blocker| self.is_stuck[*blocker]);
+        // A holder of a permit that is not itself stuck will make room.
+        let permits = |&blocker: &usize| {
+            let holds = self.waits[blocker].1.holds.iter();
+            (
+                self.id(blocker),
+                holds.filter(|name| **name == blocked.waits_for).count(),
+            )
+        };
+        let stuck_permits = || {
+            blockers
+                .iter()
+                .map(permits)
+                .collect::<HashMap<_, _>>()
+                .values()
+                .sum::<usize>()
+        };
         if blocked
             .caller
             .limit
-            .is_some_and(|limit| holders.len() < limit as usize)
+            .is_some_and(|limit| stuck_permits() < limit as usize)
         {
             return Vec::new();
         }
         // One branch of a party may well wait for another.
         blockers.retain(|blocker| self.id(*blocker) != self.id(wait));
         blockers
+    }
+
+    /// Leaves only the waits that have a stuck wait in their way.
+    fn rule_out_the_served(&mut self) {
+        let mut has_changed = true;
+        while std::mem::take(&mut has_changed) {
+            for wait in 0..self.waits.len() {
+                if self.is_stuck[wait] && self.blockers(wait).is_empty() {
+                    (self.is_stuck[wait], has_changed) = (false, true);
+                }
+            }
+        }
     }
 
     /// A depth-first search from `start` that skips what is `visited`. Returns the first cycle that it meets.
@@ -73,7 +102,11 @@ impl Graph<'_> {
     }
 
     fn members(&self, cycle: &[usize]) -> Vec<Member> {
-        let name = |wait: usize| shown(&(&self.waits[wait].1.waits_for).into()).1.to_owned();
+        let name = |wait: usize| {
+            kind_and_name(&(&self.waits[wait].1.waits_for).into())
+                .1
+                .to_owned()
+        };
         let before = cycle.iter().cycle().skip(cycle.len() - 1);
         let member = |(&wait, &before): (&usize, &usize)| {
             let (process, blocked) = self.waits[wait];
@@ -108,10 +141,13 @@ pub(super) fn find(reports: &[Report]) -> Vec<Vec<Member>> {
         }
     }
     let mut visited = vec![false; waits.len()];
-    let graph = Graph {
+    let is_stuck = vec![true; waits.len()];
+    let mut graph = Graph {
         waits,
         waits_of_holders,
+        is_stuck,
     };
+    graph.rule_out_the_served();
     let mut cycles = Vec::new();
     for start in 0..visited.len() {
         if !visited[start] && cycles.len() < MAX_CYCLES {

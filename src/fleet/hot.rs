@@ -10,6 +10,8 @@ use super::report::Hot;
 use crate::name::LockName;
 
 const MAX_NAMES: usize = 64;
+/// Of those, this many are chosen by the last interval alone, so that a newly hot name can get in.
+const NEWCOMERS: usize = 16;
 pub(super) const INTERVALS: usize = 24;
 pub(super) const INTERVAL: Duration = Duration::from_secs(5);
 
@@ -55,7 +57,12 @@ impl HotNames {
         }
         if self.names.len() > MAX_NAMES {
             let mut names = Vec::from_iter(std::mem::take(&mut self.names));
-            names.select_nth_unstable_by_key(MAX_NAMES, |(_, waited)| Reverse(total(waited)));
+            names.select_nth_unstable_by_key(NEWCOMERS, |(_, waited)| {
+                Reverse(waited[INTERVALS - 1])
+            });
+            names[NEWCOMERS..].select_nth_unstable_by_key(MAX_NAMES - NEWCOMERS, |(_, waited)| {
+                Reverse(total(waited))
+            });
             self.names = names.into_iter().take(MAX_NAMES).collect();
         }
     }

@@ -1,6 +1,7 @@
 //! The periodic jobs and the leaders that this process takes part in.
 
 use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
@@ -22,7 +23,7 @@ impl Jobs {
             name: name.to_string(),
             period_ms,
             last_tick: None,
-            error: None,
+            failure: None,
         }));
         let mut jobs = self.0.lock();
         jobs.retain(|job| job.strong_count() > 0);
@@ -42,7 +43,8 @@ impl JobEntry {
         self.0.lock().last_tick = Some(tick);
     }
 
-    pub(crate) fn set_error(&self, error: Option<&str>) {
-        self.0.lock().error = error.map(|error| error.chars().take(MAX_ERROR_LEN).collect());
+    pub(crate) fn note_failure(&self, error: &str) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.0.lock().failure = Some((now.as_millis() as u64, format!("{error:.MAX_ERROR_LEN$}")));
     }
 }

@@ -60,17 +60,26 @@ impl Observer {
             return std::future::pending().await;
         }
         let (mailbox, mut messages) = Mailbox::new();
+        let receive = async {
+            loop {
+                let message = messages.recv().await?;
+                self.fleet.receive(&self.engine.upgrade()?, &message);
+            }
+        };
+        // One member of a quorum may keep failing while the others deliver, so the two run side by side.
+        tokio::select! {
+            biased;
+            ended = self.stay_subscribed(&mailbox) => ended,
+            ended = receive => ended,
+        }
+    }
+
+    async fn stay_subscribed(&self, mailbox: &Arc<Mailbox>) -> Option<Infallible> {
         let mut backoff = Backoff::default();
         loop {
             mailbox.listen(self.engine.upgrade()?.store.backend(), &self.fleet.client);
             let listening = Instant::now();
-            loop {
-                tokio::select! {
-                    biased;
-                    () = mailbox.closed.notified() => break,
-                    message = messages.recv() => self.fleet.receive(&self.engine.upgrade()?, &message?),
-                }
-            }
+            mailbox.closed.notified().await;
             if listening.elapsed() > 4 * MAX_LISTEN_PAUSE {
                 backoff = Backoff::default();
             }
@@ -107,7 +116,7 @@ impl Observer {
                 self.alarm.rung().await;
                 last_sample = Instant::now();
             }
-            // Being dropped is not a wait, and needs no pause.
+            // If the alarm rang because the engine was dropped, the task ends without a pause.
             if self.engine.strong_count() > 0 {
                 sleep(SAMPLE_PAUSE + PAUSE_FOR_EACH_NAME * names as u32).await;
             }

@@ -12,9 +12,9 @@ use super::cycles::{self, Member};
 use super::hot::{INTERVAL, INTERVALS};
 use super::process::{ANSWER_TIME, Fleet, MAX_ROWS, is_found};
 use super::report::{Job, Process, Question, Report};
-use super::view::{Activity, ByName, about, inspect_all, shown};
+use super::view::{Activity, ByName, about, inspect_all, kind_and_name};
 use crate::engine::Engine;
-use crate::name::LockName;
+use crate::name::{LockName, Space};
 
 const MAX_HOT_NAMES: usize = 10;
 
@@ -62,18 +62,19 @@ impl Fleet {
             self.ask(engine, question, usize::MAX),
             timeout(ANSWER_TIME, engine.store.backend().list(""))
         );
+        let lower_case = search.to_lowercase();
         let jobs = merge_jobs(&first.all);
         let listed = listed.ok().and_then(Result::ok).unwrap_or_default();
         let mut names = rank_names(&first.all);
-        names.extend(
-            Some(LockName::from(search)).filter(|name| engine.check_name(name.as_str()).is_ok()),
-        );
+        if engine.check_name(search).is_ok() {
+            names.extend(Space::ALL.map(|space| space.name_for(search)));
+        }
         names.extend(
             listed
                 .locks
                 .into_iter()
                 .map(|lock| lock.name)
-                .filter(|name| is_found(name, search)),
+                .filter(|name| is_found(name, &lower_case)),
         );
         let mut seen: HashSet<LockName> = jobs.keys().map(|name| LockName::from(*name)).collect();
         names.retain(|name| seen.insert(name.clone()));
@@ -115,7 +116,7 @@ impl Fleet {
             silent: first.silent,
             locks,
             is_cut_short,
-            hot: merge_hot(&first.all, search),
+            hot: merge_hot(&first.all, &lower_case),
             interval_ms: INTERVAL.as_millis() as u64,
             deadlocks: cycles::find(&first.all),
             jobs: jobs.into_values().zip(job_locks).map(job_view).collect(),
@@ -140,7 +141,7 @@ fn merge_jobs(reports: &[Report]) -> BTreeMap<&str, (Job, usize)> {
         let (merged, processes) = jobs.entry(&*job.name).or_insert_with(|| (job.clone(), 0));
         *processes += 1;
         merged.last_tick = merged.last_tick.max(job.last_tick);
-        merged.error = merged.error.take().or_else(|| job.error.clone());
+        merged.failure = merged.failure.take().max(job.failure.clone());
     }
     jobs
 }
@@ -163,7 +164,7 @@ fn merge_hot(reports: &[Report], search: &str) -> Vec<HotName> {
         )
     });
     let hot_name = |(stored, waited_ms): (LockName, [u64; INTERVALS])| {
-        let (kind, name) = shown(&stored);
+        let (kind, name) = kind_and_name(&stored);
         HotName {
             name: name.to_owned(),
             kind: kind.unwrap_or("lock"),

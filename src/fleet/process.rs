@@ -93,18 +93,19 @@ impl Fleet {
             about,
         };
         let sent = timeout_at(end, send(engine, &fleet_channel(store), &question)).await;
-        // This process is one of the listeners. If it is not counted, neither may the others be.
-        let listeners = match sent {
-            Ok(Ok(0)) => None,
-            Ok(Ok(listeners)) => Some(listeners),
-            _ => Some(1),
+        // The listeners include this process. A server that reports none does not count them, and
+        // then only the time ends the wait.
+        let (listeners, expected) = match sent {
+            Ok(Ok(0)) => (0, enough),
+            Ok(Ok(listeners)) => (listeners, listeners.min(enough)),
+            Ok(Err(_)) | Err(_) => (0, 0),
         };
-        while all.len() < listeners.unwrap_or(usize::MAX).min(enough)
+        while all.len() < expected
             && let Ok(Some(report)) = timeout_at(end, answers.recv()).await
         {
             all.push(report);
         }
-        let silent = listeners.unwrap_or(0).saturating_sub(all.len());
+        let silent = listeners.saturating_sub(all.len());
         Reports { all, silent }
     }
 
@@ -137,8 +138,14 @@ impl Fleet {
 
     /// Frees a lock, and tells its holders so in the same step.
     pub(crate) async fn force_release(engine: &Engine, name: LockName) -> Result<bool, Error> {
-        let channel = fleet_channel(engine.store.backend());
-        Ok(engine.store.force_release(name, channel).await?)
+        let local = engine.activity(&name).map(|activity| activity.holdings);
+        let local = Vec::from_iter(local.into_iter().flatten().map(|holding| holding.holder));
+        // It is submitted first, or a local holder's own release could let in a waiter for it to hit.
+        let release = engine
+            .store
+            .force_release(name.clone(), fleet_channel(engine.store.backend()));
+        engine.revoke_holders(&name, &local);
+        Ok(release.await?)
     }
 
     fn report(&self, engine: &Engine, about: &Question) -> Report {
@@ -161,12 +168,15 @@ impl Fleet {
             ..Report::default()
         };
         if let Some(search) = &about.search {
-            let census = engine.census();
-            (report.process.held, report.process.waiting) = (census.held, census.waiting);
-            report.busiest = busiest(engine, |name| is_found(name, search));
+            report.process.held = engine.census().held;
+            engine.for_each_wait(|_, wait| {
+                report.process.waiting += usize::from(wait.taker.role == Role::Caller)
+            });
+            let search = search.to_lowercase();
+            report.busiest = busiest(engine, |name| is_found(name, &search));
             report.hot = self.hot.lock().list();
             report.jobs = self.jobs.list(MAX_ROWS);
-        } else if about.others {
+        } else if about.permits_and_claims {
             report.busiest = busiest(engine, |name| Space::of(name).0 != Space::Lock);
         }
         if about.blocked {
@@ -187,13 +197,9 @@ async fn send(engine: &Engine, channel: &LockName, message: &Message) -> Result<
         .map_err(Error::Unavailable)
 }
 
-/// Whether a stored name has `search` in it, whatever their case.
+/// Whether a stored name has `search` in it, in any case. `search` must be in lower case.
 pub(super) fn is_found(name: &LockName, search: &str) -> bool {
-    search.is_empty()
-        || Space::of(name)
-            .1
-            .to_lowercase()
-            .contains(&search.to_lowercase())
+    search.is_empty() || Space::of(name).1.to_lowercase().contains(search)
 }
 
 fn millis(duration: Duration) -> u64 {

@@ -31,7 +31,7 @@ pub(super) struct Question {
     /// If set: the busiest of the names that have this text in them, the hottest names, and the jobs.
     pub(super) search: Option<String>,
     /// The busiest of the permits and the claims.
-    pub(super) others: bool,
+    pub(super) permits_and_claims: bool,
     /// Who waits while holding something.
     pub(super) blocked: bool,
 }
@@ -110,8 +110,8 @@ pub(super) struct Job {
     pub(super) period_ms: Option<u64>,
     /// When the last tick that it ran was due, in Unix milliseconds.
     pub(super) last_tick: Option<u64>,
-    /// Why its work failed the last time that it ran in this process, if it did.
-    pub(super) error: Option<String>,
+    /// When its work last failed in this process, in Unix milliseconds, and why.
+    pub(super) failure: Option<(u64, String)>,
 }
 
 /// A wait of a request or a task that holds other names.

@@ -8,15 +8,14 @@ use ahash::HashMap;
 use futures_util::future::join_all;
 use serde::{Serialize, Serializer};
 
-use super::process::{Fleet, MAX_CALLERS};
+use super::process::{Fleet, MAX_CALLERS, MAX_ROWS};
 use super::report::{Caller, NameReport, Process, Question, Report};
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::name::{LockName, Space};
 use crate::store::{Failure, LockInfo};
 
-const SILENT: &str = "no answer: Java, an older version, or a process that has stopped";
-const PASS: &str = "a pass that the holder has issued";
+const BETWEEN_HOLDERS: &str = "a release or a grant that is on its way";
 
 /// Who holds a name and who waits for it, in all processes. See [`Locks::who`](crate::Locks::who).
 ///
@@ -105,7 +104,7 @@ impl fmt::Display for Party {
 }
 
 /// The kind and the name of a stored name, as they are shown. A lock's kind depends on its holder.
-pub(super) fn shown(stored: &LockName) -> (Option<&'static str>, &str) {
+pub(super) fn kind_and_name(stored: &LockName) -> (Option<&'static str>, &str) {
     match Space::of(stored) {
         (Space::Lock, name) => (None, name),
         (Space::Permits, name) => (Some("permits"), name),
@@ -161,17 +160,20 @@ impl<'a> ByName<'a> {
             )
         };
         let stored_holders = info.map(|info| info.holders.clone()).unwrap_or_default();
-        let silent = Vec::from_iter(
+        let mut silent = Vec::from_iter(
             stored_holders
                 .iter()
                 .filter_map(|holder| self.unreported(holder)),
         );
+        if holders.is_empty() && silent.is_empty() && !stored_holders.is_empty() {
+            silent.push(Party::unknown(BETWEEN_HOLDERS));
+        }
 
         let first = holders
             .first()
             .or(waiters.first())
             .map(|(_, caller)| *caller);
-        let (kind, name) = shown(stored);
+        let (kind, name) = kind_and_name(stored);
         let kind = match (kind, info, first) {
             (Some(kind), ..) => kind.to_owned(),
             (None, Some(info), _) => info.kind.to_string(),
@@ -210,14 +212,18 @@ impl<'a> ByName<'a> {
     /// or has let go since.
     fn unreported(&self, holder: &str) -> Option<Party> {
         let (client, number) = holder.split_once(':').unwrap_or((holder, ""));
-        if number == "0" {
-            return Some(Party::unknown(PASS));
+        let is_pass = number == "0";
+        if is_pass
+            || self
+                .reports
+                .iter()
+                .any(|report| report.process.client == client)
+        {
+            return None;
         }
-        let has_answered = self
-            .reports
-            .iter()
-            .any(|report| report.process.client == client);
-        (!has_answered).then(|| Party::unknown(SILENT))
+        Some(Party::unknown(&format!(
+            "no answer from client {client} (Java, an older version, or a process that has stopped)"
+        )))
     }
 }
 
@@ -267,16 +273,16 @@ impl Fleet {
     }
 
     /// A page of the store's locks, with their holders and waiters. The store cannot list permits or
-    /// claims, so with `adds_others` the busiest of those follow.
+    /// claims, so with `permits_and_claims` the busiest of those follow.
     pub(crate) async fn describe_page(
         &self,
         engine: &Engine,
         locks: &[LockInfo],
-        adds_others: bool,
+        permits_and_claims: bool,
     ) -> Result<Vec<Activity>, Error> {
         let names = Vec::from_iter(locks.iter().map(|lock| lock.name.clone()));
         let question = Question {
-            others: adds_others,
+            permits_and_claims,
             ..about(&names)
         };
         let reports = self.ask(engine, question, usize::MAX).await;
@@ -287,8 +293,14 @@ impl Fleet {
                 .map(|lock| by_name.activity(&lock.name, Some(lock))),
         );
 
-        let busiest = reports.all.iter().flat_map(|report| &report.busiest);
-        let mut others = Vec::from_iter(busiest.map(|busy| LockName::from(&busy.name)));
+        let mut busiest = Vec::from_iter(reports.all.iter().flat_map(|report| &report.busiest));
+        busiest.sort_by_key(|busy| Reverse((busy.is_awaited, busy.ms)));
+        let mut others = Vec::from_iter(
+            busiest
+                .iter()
+                .take(MAX_ROWS)
+                .map(|busy| LockName::from(&busy.name)),
+        );
         others.sort_unstable();
         others.dedup();
         if !others.is_empty() {

@@ -302,7 +302,8 @@ impl Scope {
             return false;
         }
         self.is_persistent()
-            || (self.request_state().acquiring.load(Relaxed) == 0 && self.owner.is_holding())
+            || (self.request_state().acquiring.load(Relaxed) == 0
+                && (self.owner.is_holding() || self.owner.has_deputies()))
     }
 
     /// Keeps a lost lock from stopping the request for a while.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -41,6 +41,7 @@ struct Inner {
     request: Option<Arc<dyn RequestLabel>>,
     /// The owner that this one takes a second permit or claim for. Its losses are that owner's too.
     principal: Option<Owner>,
+    deputies: AtomicU32,
     holds: Mutex<Holds>,
     /// A lease was taken or lost, a branch gave up taking one, or an awaited guard was dropped.
     changed: Notify,
@@ -62,6 +63,14 @@ impl OwnerLink for Inner {
     }
 }
 
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if let Some(Owner(principal)) = &self.principal {
+            principal.deputies.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
 /// Keeps the owner's other branches from queueing behind the one that is taking a name.
 pub(super) struct Reservation<'a> {
     owner: &'a Owner,
@@ -78,8 +87,13 @@ impl Owner {
         Self::build(engine, Some(label), None)
     }
 
+    pub(super) fn has_deputies(&self) -> bool {
+        self.0.deputies.load(Relaxed) > 0
+    }
+
     /// Another owner for the same request or job.
     pub(super) fn deputy(&self) -> Self {
+        self.0.deputies.fetch_add(1, Relaxed);
         Self::build(
             self.0.engine.clone(),
             self.0.request.clone(),
@@ -101,6 +115,7 @@ impl Owner {
             engine,
             request,
             principal,
+            deputies: AtomicU32::new(0),
             holds: Mutex::default(),
             changed: Notify::new(),
             has_lost_elsewhere: AtomicBool::new(false),

@@ -117,7 +117,7 @@ struct Taking<'a> {
 
 impl<'a> Taking<'a> {
     fn new(request: &'a LockRequest, asker: Asker<'a>) -> Self {
-        let is_holding = asker.owner.is_holding();
+        let is_holding = asker.owner.is_at_work();
         let wait = match (request.wait, asker.scope.and_then(Scope::budget)) {
             (Some(wait), _) => Wait::Chosen(Instant::now(), wait),
             (None, Some(budget)) => Wait::Budget(budget),
@@ -128,9 +128,7 @@ impl<'a> Taking<'a> {
             (None, None) if is_holding => Wait::Default(Instant::now()),
             (None, None) => Wait::Endless,
         };
-        let outlasts_shutdown = asker.scope.map_or(is_holding, |scope| {
-            scope.is_persistent() || asker.owner.is_at_work()
-        });
+        let outlasts_shutdown = is_holding || asker.scope.is_some_and(Scope::is_persistent);
         Self {
             request,
             asker,

@@ -70,6 +70,14 @@ async fn the_admin_routes_list_and_release_only_if_asked() {
         [&last["name"], &last["kind"], &last["limit"]],
         [&json!("export"), &json!("permits"), &json!(2)]
     );
+    forcing
+        .ask("DELETE /locks?name=export")
+        .await
+        .assert_problem(400, "names permits");
+    let other_holder = forcing
+        .ask("DELETE /locks?name=account:7&holder=someone:1")
+        .await;
+    assert_eq!(other_holder.text(), r#"{"released":false}"#);
     drop(permit);
 
     assert_eq!(

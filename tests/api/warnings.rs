@@ -114,7 +114,7 @@ async fn a_cycle_is_logged_once_and_ends_only_by_its_waits() {
         assert_eq!(lines.len(), usize::from(is_cycle), "{lines:?}");
         for (line, (first, second)) in lines.iter().cycle().zip(pairs) {
             assert!(
-                line.contains(&format!("holds `{first}` and waits for `{second}`"))
+                line.contains(&format!("holding `{first}` and waiting for `{second}`"))
                     && line.contains(file!())
             );
         }

@@ -59,7 +59,9 @@ async fn a_holder_and_its_waiters_appear_and_a_forced_release_ends_them(
     for choice in ["Cancel", "Release"] {
         assert!(!holder.is_finished());
         browser.activate("Release by force…").await;
-        browser.until_shown("dialog[open]", &["res:7"]).await;
+        browser
+            .until_shown("dialog[open]", &["res:7", "req-1138"])
+            .await;
         browser.activate(choice).await;
     }
     browser.until_shown("#notice", &["was released"]).await;
@@ -176,7 +178,7 @@ async fn the_page_shows_who_blocks_whom() {
         .await;
     drop(replicas);
     browser
-        .until_shown("#problems", &["The application did not answer"])
+        .until_shown("#problems", &["could not be refreshed"])
         .await;
     browser.close().await;
 }

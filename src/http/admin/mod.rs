@@ -30,7 +30,7 @@ type Params = Query<HashMap<String, String>>;
 /// | `GET /status` | [`Locks::status`]; 503 unless ready |
 /// | `GET /locks`, `GET /locks?cursor=…` | a page of [`Locks::list`], with holders and waiters |
 /// | `GET /locks?name=…` | [`Locks::who`] for that name |
-/// | `DELETE /locks?name=…` | [`Locks::force_release`], if [allowed](Self::allow_force_release) |
+/// | `DELETE /locks?name=…` | [`Locks::force_release`], if [allowed](Self::allow_force_release). With `&holder=…`, only if that is among its `holders` |
 ///
 /// ```
 /// # let locks = axum_lock::Locks::in_memory();
@@ -154,12 +154,29 @@ async fn force_release(
         .get("name")
         .ok_or_else(|| Rejection::BadName("the query parameter `name` is missing".to_owned()))?;
     let released = match find(&locks, name, &query).await? {
+        Some(lock)
+            if params
+                .get("holder")
+                .is_some_and(|holder| !lock.holders.contains(holder)) =>
+        {
+            false
+        }
         Some(lock) if lock.name.as_str() == name => locks.force_release(lock.name).await?,
         // The two spellings may be two locks, and freeing the wrong one breaks its exclusion.
         Some(LockInfo { name: held, .. }) => {
             let encoded = utf8_percent_encode(held.as_str(), NON_ALPHANUMERIC);
             return Err(Rejection::BadName(format!(
                 "{name:?} is not held, but {held:?} is: to free that one, send ?name={encoded}"
+            )));
+        }
+        None if locks
+            .who(name)
+            .await?
+            .iter()
+            .any(|other| other.kind == "permits") =>
+        {
+            return Err(Rejection::BadName(format!(
+                "{name:?} names permits, and only a lock can be released by force"
             )));
         }
         None => false,

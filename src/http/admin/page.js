@@ -2,12 +2,12 @@
 
 /**
  * @typedef {{host: ?string, pid: ?number, label: string, request_id: ?string, held_ms: ?number, waited_ms: ?number}} Party
- * @typedef {{name: string, kind: string, ttl_ms: number, held_by: Party[], holding: number, waiters: Party[],
+ * @typedef {{name: string, kind: string, ttl_ms: number, holders: string[], held_by: Party[], holding: number, waiters: Party[],
  *   waiting: number, limit: ?number}} Activity
  * @typedef {Party & {holds: string, waits_for: string}} Member
  * @typedef {{host: string, pid: number, version: string, reason: ?string, warning: ?string, held: number, waiting: number}} Process
  * @typedef {{name: string, kind: string, waited_ms: number[]}} HotName
- * @typedef {{name: string, period_ms: ?number, last_tick: ?number, error: ?string, processes: number, lock: Activity}} Job
+ * @typedef {{name: string, period_ms: ?number, last_tick: ?number, failure: ?[number, string], processes: number, lock: Activity}} Job
  * @typedef {{processes: Process[], silent: number, locks: Activity[], is_cut_short: boolean, hot: HotName[],
  *   interval_ms: number, deadlocks: Member[][], jobs: Job[]}} Fleet
  * @typedef {Node | string | null | false} Child
@@ -55,6 +55,9 @@ function duration(millis) {
   if (millis < 7_200_000) return `${Math.round(millis / 60_000)} min`;
   return `${Math.round(millis / 3_600_000)} h`;
 }
+
+/** @param {number} unixMillis */
+const ago = (unixMillis) => `${duration(Math.max(0, Date.now() - unixMillis))} ago`;
 
 /** @param {number[]} numbers */
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -118,7 +121,7 @@ function who(party) {
 /** @param {Activity} lock */
 function holders(lock) {
   if (lock.held_by.length === 0) return element("span.faint", "nobody");
-  return element("span", who(lock.held_by[0]), lock.holding > 1 && ` and ${lock.holding - 1} more`);
+  return element("span", who(lock.held_by[0]), lock.holding > 1 && element("span.tag", `${lock.holding - 1} more`));
 }
 
 /** @param {Activity} lock */
@@ -155,7 +158,7 @@ function chart(values, intervalMs) {
 function totals(fleet) {
   /** @type {[number, string][]} */
   const figures = [
-    [sum(fleet.processes.map((process) => process.held)), "held"],
+    [sum(fleet.processes.map((process) => process.held)), "held by these processes"],
     [sum(fleet.processes.map((process) => process.waiting)), "waiting"],
     [fleet.processes.length, fleet.processes.length === 1 ? "process" : "processes"],
   ];
@@ -170,7 +173,7 @@ function deadlocks(cycles) {
     ` and has waited ${duration(member.waited_ms)} for `, nameLink(member.waits_for));
   return cycles.length > 0 && section("deadlocks", "section.wide.deadlock", counted(cycles.length, "deadlock", "deadlocks"),
     ...cycles.map((cycle) => element("ol", ...cycle.map(line))),
-    element("p", "A deadlock ends when one of its waits runs out. To prevent it, take these locks as one set."));
+    element("p", "A deadlock ends when one of its waits runs out. To prevent it, take its locks in one call, with lock_all or LockLayer::and."));
 }
 
 /** @param {Fleet} fleet */
@@ -180,7 +183,8 @@ function locks(fleet) {
     const waited = lock.waiters[0]?.waited_ms ?? null;
     return element(waited !== null && waited >= SLOW_MS ? "strong.warn" : "span", duration(waited));
   };
-  const ifEmpty = search.value.trim() === "" ? "Nothing is held." : "No name in use matches the search.";
+  let ifEmpty = search.value.trim() === "" ? "Nothing is held." : "No name in use matches the search.";
+  if (fleet.processes[0].reason !== null) ifEmpty = "This process has none, and cannot ask the others.";
   return section("locks", "section.wide", "Held and awaited now",
     table(fleet.locks, ifEmpty, [
       { title: "Name", cell: (lock) => nameLink(lock.name, kindOf(lock)) },
@@ -195,7 +199,7 @@ function locks(fleet) {
 /** @param {Fleet} fleet */
 function hottest(fleet) {
   return section("hot", "section", "Hottest names in the last two minutes",
-    table(fleet.hot, "Nobody has had to wait.", [
+    table(fleet.hot, "There are no recent waits to show.", [
       { title: "Name", cell: (hot) => nameLink(hot.name, hot.kind) },
       { title: "Waits", cell: (hot) => chart(hot.waited_ms, fleet.interval_ms) },
       { title: "Time waited", cell: (hot) => duration(sum(hot.waited_ms)), isNumber: true },
@@ -206,11 +210,11 @@ function hottest(fleet) {
 function jobState(job) {
   const holder = job.lock.held_by[0];
   const isLeader = job.period_ms === null;
-  let state = isLeader ? "no leader" : "no tick has run yet";
+  let state = isLeader ? "no leader is known" : "no tick has run yet";
   if (holder !== undefined && holder.host === null) state = holder.label;
   else if (holder !== undefined) state = `${isLeader ? "led by" : "running on"} ${place(holder)} for ${duration(holder.held_ms)}`;
-  else if (job.last_tick !== null) state = `last tick ${new Date(job.last_tick).toLocaleString()}`;
-  return element("span", state, job.error !== null && element("p.bad", `Failed: ${job.error}`));
+  else if (job.last_tick !== null) state = `last tick ${ago(job.last_tick)}`;
+  return element("span", state, job.failure !== null && element("p.bad", `Failed ${ago(job.failure[0])}: ${job.failure[1]}`));
 }
 
 /** @param {Job[]} list */
@@ -228,7 +232,7 @@ function processes(list) {
   /** @param {Process} process */
   const state = (process) => {
     if (process.reason !== null) return element("span.bad", process.reason);
-    return process.warning === null ? element("span.good", "ready") : element("span.warn", process.warning);
+    return process.warning === null ? element("span.good", "ready") : element("span.warn", "ready, but a replica of Redis is behind");
   };
   return section("processes", "section.wide", "Processes",
     table(list, "", [
@@ -260,7 +264,7 @@ function parties(list, ifEmpty, title) {
  */
 function oneLock(lock, mayRelease) {
   const release = Object.assign(element("button.danger", "Release by force…"), { id: "release" });
-  release.dataset.name = lock.name;
+  Object.assign(release.dataset, { name: lock.name, holder: lock.holders[0] ?? "", who: holders(lock).textContent });
   return section(`lock-${lock.kind}`, "section.wide", element("span", element("code", lock.name), element("span.tag", kindOf(lock))),
     lock.holding > 0 && element("p.faint", `Its lease ends in ${duration(lock.ttl_ms)} unless it is renewed.`),
     element("h3", counted(lock.holding, "holder", "holders")), parties(lock.held_by, "Nobody holds it.", "Held for"),
@@ -322,7 +326,7 @@ function showHealth({ processes: [own, ...others], silent }) {
   show("problems",
     own.reason !== null && element("p.problem.bad", element("strong", "The lock store is unavailable: "), own.reason,
       ". Other processes and their locks may be missing below."),
-    own.warning !== null && element("p.problem.warn", element("strong", "Replication is not keeping up: "), own.warning),
+    own.reason === null && own.warning !== null && element("p.problem.warn", element("strong", "Replication is not keeping up: "), own.warning),
     unready > 0 && element("p.problem.warn", `${counted(unready, "other process is", "other processes are")} not ready.`),
     silent > 0 && element("p.problem.warn", `${counted(silent, "process is", "processes are")} connected but did not answer.`));
 }
@@ -353,14 +357,14 @@ async function refresh() {
     const { fleet, may_release: mayRelease } = await load(`/overview?search=${encodeURIComponent(name ?? search.value)}`);
     const content = name === null
       ? [totals(fleet), deadlocks(fleet.deadlocks), locks(fleet), hottest(fleet), jobs(fleet.jobs), processes(fleet.processes)]
-      : [...await viewOfOne(name, mayRelease), deadlocks(fleet.deadlocks)];
+      : [...await viewOfOne(name, mayRelease), deadlocks(fleet.deadlocks.filter((cycle) => cycle.some((member) => member.holds === name)))];
     if (mine !== round) return;
     showHealth(fleet);
     show("content", ...content);
   } catch (error) {
     if (mine !== round) return;
-    show("health", element("span.bad", "● No answer"));
-    show("problems", element("p.problem.bad", `The application did not answer (${reason(error)}). What is shown is out of date.`));
+    show("health", element("span.bad", "● Out of date"));
+    show("problems", element("p.problem.bad", `The page could not be refreshed (${reason(error)}). What is shown is out of date.`));
   }
   if (!isPaused && !document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
@@ -369,8 +373,10 @@ async function releaseByForce() {
   const name = byId("confirm-name").textContent ?? "";
   dialog.close();
   try {
-    const { released } = await load(`/locks?name=${encodeURIComponent(name)}`, "DELETE");
-    show("notice", element("code", name), released ? " was released." : " was no longer held.");
+    // If the lock has changed hands since the dialog opened, its new holder is left alone.
+    const query = new URLSearchParams({ name, holder: dialog.dataset.holder ?? "" });
+    const { released } = await load(`/locks?${query}`, "DELETE");
+    show("notice", element("code", name), released ? " was released." : " had already been released by that holder.");
   } catch (error) {
     show("notice", element("span.bad", `It was not released: ${reason(error)}`));
   }
@@ -380,6 +386,8 @@ async function releaseByForce() {
 byId("content").addEventListener("click", ({ target }) => {
   if (target instanceof HTMLElement && target.id === "release") {
     byId("confirm-name").textContent = target.dataset.name ?? "";
+    byId("confirm-holder").textContent = `It is held by ${target.dataset.who}.`;
+    dialog.dataset.holder = target.dataset.holder;
     dialog.showModal();
   }
 });

@@ -18,8 +18,8 @@ local function inspect(key, most)
   return { ttl, mode or '', holders }
 end
 
--- `notice` is a message up to its list of holders, which are made of digits, letters and signs that JSON
--- does not escape. It goes out before the waiters are woken, so that the holders hear first.
+-- `notice` is a message up to its list of holders, whose ids need no escaping in JSON.
+-- It goes out before the waiters are woken, so that the holders hear first.
 local function force_release(key, most, channel, notice)
   local lock = inspect(key, most)
   if lock == NOT_HELD then
