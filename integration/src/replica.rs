@@ -116,7 +116,8 @@ impl Replica {
 
 /// What these replicas have printed with `PRINT_JOBS=1`, in the order of time.
 pub fn job_events(replicas: &[Replica]) -> Vec<Event> {
-    let mut events: Vec<Event> = Vec::new();
+    // The files are read one after another, so what is printed meanwhile would have gaps.
+    let (mut events, start): (Vec<Event>, _) = (Vec::new(), unix_micros());
     for replica in replicas {
         let printed = std::fs::read_to_string(&replica.output).expect("the file is there");
         // The last line may be half written.
@@ -126,6 +127,7 @@ pub fn job_events(replicas: &[Replica]) -> Vec<Event> {
                 .filter_map(|line| serde_json::from_str::<Event>(line).ok()),
         );
     }
+    events.retain(|event| event.time < start);
     events.sort_by_key(|event| event.time);
     events
 }

@@ -20,6 +20,7 @@ super::cases![
     a_waiting_writer_holds_back_new_readers,
     a_writer_re_enters_reads_and_downgrades,
     an_upgrade_fails_at_once,
+    readers_that_arrive_together_keep_a_writer_out_until_the_last_has_left,
     a_pass_re_enters_until_both_sides_are_done,
     a_wrong_pass_re_enters_nothing,
 ];
@@ -258,4 +259,37 @@ async fn a_wrong_pass_re_enters_nothing(Pair { a, b }: Pair) {
         .await
         .unwrap(),
     );
+}
+
+async fn readers_that_arrive_together_keep_a_writer_out_until_the_last_has_left(
+    Pair { a, b }: Pair,
+) {
+    let writer = b.lock("x").kind(Kind::Write).await.unwrap();
+    let mut waiting = Vec::new();
+    for _ in 0..20 {
+        waiting.push(queue(&a, a.lock("x").kind(Kind::Read)).await);
+    }
+    // One of these is asking the store for the others.
+    waiting.drain(..3).for_each(|reader| reader.abort());
+    drop(writer);
+    let mut readers = Vec::from_iter(
+        join_all(waiting)
+            .await
+            .into_iter()
+            .map(|reader| reader.unwrap().unwrap()),
+    );
+    readers.sort_by_key(Guard::fence);
+    assert!(
+        readers
+            .windows(2)
+            .all(|pair| pair[0].fence() < pair[1].fence())
+    );
+
+    let last = readers.pop().unwrap();
+    join_all(readers.into_iter().map(Guard::release)).await;
+    tokio::time::sleep(2 * LEASE).await;
+    assert_busy(b.lock("x").kind(Kind::Write).no_wait().await);
+    let fence = last.fence();
+    assert_eq!(last.release().await, Release::Released);
+    assert!(b.lock("x").kind(Kind::Write).await.unwrap().fence() > fence);
 }

@@ -124,6 +124,7 @@ impl Shared {
             while self.wanted.lock().listeners.is_empty() {
                 self.changed.notified().await;
             }
+            self.until_connected().await;
             let mut replaced = self.server.replaced.subscribe();
             tokio::select! {
                 Err(error) = self.listen(&mut backoff) => {
@@ -141,6 +142,17 @@ impl Shared {
             }
             self.wanted.lock().changed = HashSet::default();
             self.invalidate();
+        }
+    }
+
+    /// While the server is down, only the main connection keeps trying.
+    async fn until_connected(&self) {
+        loop {
+            let changed = self.server.context.changed.notified();
+            if self.server.connection.lock().is_some() {
+                return;
+            }
+            changed.await;
         }
     }
 
