@@ -55,7 +55,7 @@ impl Engine {
                     policy,
                     taker,
                 };
-                return reader.share(permit).await;
+                return Box::pin(reader.share(permit)).await;
             }
             Joined::Admitted { permit, is_quiet } => (permit, is_quiet, None),
             Joined::Queued {

@@ -70,13 +70,19 @@ async fn measure(server: &Server) {
             );
         }
         let entries: Vec<Vec<Value>> = server.run("SLOWLOG GET 100000");
-        let micros = entries
+        let read = |entry: &Vec<Value>| {
+            let command = from_redis_value_ref::<String>(entry[3].as_sequence()?.first()?).ok()?;
+            Some((from_redis_value_ref::<u64>(&entry[2]).ok()?, command))
+        };
+        let commands = entries
             .iter()
-            .filter_map(|entry| from_redis_value_ref::<f64>(&entry[2]).ok());
+            .filter_map(read)
+            .filter(|(_, command)| command != "SLOWLOG");
+        let (micros, command) = commands.max().expect("every command is logged");
         println!(
-            "| `{path}` | {} | {:.1} |",
+            "| `{path}` | {} | {:.1} (`{command}`) |",
             spread(times, millis),
-            micros.fold(0.0, f64::max) / 1e3
+            micros as f64 / 1e3
         );
     }
 }
