@@ -74,7 +74,7 @@ impl Reader<'_> {
 
     async fn wait(
         &self,
-        group: &ReadGroup,
+        group: &Arc<ReadGroup>,
         spec: &LeaseSpec,
         permit: &mut Permit<Lease>,
     ) -> Result<(u64, Confirmation), AcquireError> {

@@ -24,7 +24,7 @@ use crate::backoff::Backoff;
 use crate::error::{Cause, Error};
 use crate::name::LockName;
 use crate::store::{
-    Attempt, Busy, Capabilities, Failure, LeaseSpec, LineUse, Lookup, Offer, PLACE_LIFE,
+    Attempt, Busy, Capabilities, Failure, LeaseSpec, LineUse, Lookup, Offer, PLACE_LIFE, Pending,
 };
 
 /// How long until a waiter asks again unprompted. Three of these fit in the life of a place.
@@ -65,7 +65,7 @@ pub(super) struct Waiter<'a> {
     refusal: Option<Error>,
     inbox: Option<Inbox>,
     /// The readers for whom it asks. Their last member cleans up in its place.
-    group: Option<&'a ReadGroup>,
+    group: Option<&'a Arc<ReadGroup>>,
     /// Who waits, and since when if it was in the queue first.
     taker: (&'a Taker, Option<Instant>),
 }
@@ -111,7 +111,7 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    pub(super) fn for_group(mut self, group: &'a ReadGroup) -> Self {
+    pub(super) fn for_group(mut self, group: &'a Arc<ReadGroup>) -> Self {
         (self.spec.holder, self.group) = (group.holder, Some(group));
         self
     }
@@ -273,7 +273,7 @@ impl<'a> Waiter<'a> {
         let attempt = if self.request.purpose == Purpose::Claim {
             Box::pin(self.claim(permit, was_known)).await?
         } else {
-            let answer = self.engine.store.acquire(self.spec.clone(), line_use);
+            let answer = self.submit_acquire(line_use);
             within(self.deadline.answer_end, answer)
                 .await
                 .ok_or_else(|| self.overdue())?
@@ -311,6 +311,22 @@ impl<'a> Waiter<'a> {
             (self.spec.holder, self.is_known) = (self.engine.new_holder(), false);
         }
         Ok(asked)
+    }
+
+    fn submit_acquire(&self, line_use: LineUse) -> Pending<Attempt> {
+        let (store, spec) = (&self.engine.store, self.spec.clone());
+        let Some(group) = self.group.cloned() else {
+            return store.acquire(spec, line_use);
+        };
+        let engine = Arc::downgrade(self.engine);
+        store.acquire_shared(spec.clone(), line_use, move || {
+            // The last member's release may have overtaken this grant.
+            if !group.has_members()
+                && let Some(engine) = engine.upgrade()
+            {
+                engine.abandon(spec);
+            }
+        })
     }
 
     /// Asks as an acquire does, unless the name has a record.

@@ -133,6 +133,27 @@ impl Store {
         self.call(lease.command(Op::Acquire(line)), attempt)
     }
 
+    /// An acquire for a holder that several callers share. If its reply is dropped, a grant is not
+    /// released as usual, since the others may be relying on it. `unclaimed` is called instead.
+    pub(crate) fn acquire_shared(
+        &self,
+        lease: LeaseSpec,
+        line: LineUse,
+        unclaimed: impl FnOnce() + Send + 'static,
+    ) -> Pending<Attempt> {
+        let (sender, receiver) = oneshot::channel();
+        let reply = Reply::callback(move |outcome| {
+            if let Err(Ok(Answer::Granted(..))) = sender.send(outcome) {
+                unclaimed();
+            }
+        });
+        self.0.submit(lease.command(Op::Acquire(line)), reply);
+        Pending {
+            receiver,
+            read: attempt,
+        }
+    }
+
     /// An acquire, unless the name has a record. A large record is left for [`Self::fetch`].
     pub(crate) fn claim(&self, lease: LeaseSpec) -> Pending<Lookup> {
         self.call(lease.command(Op::Claim), |answer| match answer {
