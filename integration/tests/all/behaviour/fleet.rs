@@ -12,6 +12,11 @@ super::cases![
     a_forced_release_stops_its_holder_at_once
 ];
 
+/// Kvrocks delivers no messages, so there each process knows only its own holders.
+fn is_kvrocks() -> bool {
+    std::env::var("REDIS_SERVER").is_ok_and(|program| program.ends_with("kvrocks"))
+}
+
 async fn until_seen(locks: &Locks, is_right: impl Fn(&[Activity]) -> bool) {
     eventually("the other process has answered", async || {
         is_right(&locks.who("x").await.unwrap())
@@ -21,6 +26,14 @@ async fn until_seen(locks: &Locks, is_right: impl Fn(&[Activity]) -> bool) {
 
 async fn any_process_says_who_holds_and_who_waits(Pair { a, b }: Pair) {
     let (holder, line) = (a.lock("x").await.unwrap(), line!());
+    if is_kvrocks() {
+        assert!(a.who("x").await.unwrap()[0].held_by[0].pid.is_some());
+        return assert!(
+            b.who("x").await.unwrap()[0].held_by[0]
+                .label
+                .starts_with("no answer")
+        );
+    }
     let waiters = [queue(&a, a.lock("x")).await, queue(&b, b.lock("x")).await];
     until_seen(&b, |seen| {
         seen[0].waiting == 2
@@ -62,6 +75,11 @@ async fn any_process_says_who_holds_and_who_waits(Pair { a, b }: Pair) {
 }
 
 async fn a_forced_release_stops_its_holder_at_once(Pair { a, b }: Pair) {
+    if is_kvrocks() {
+        let guard = a.lock("x").await.unwrap();
+        assert!(b.force_release("x").await.unwrap());
+        return within(SOON, "its next renewal", guard.lost()).await;
+    }
     // Its next renewal is 100 s away.
     let guard = a.lock("x").renewed_lease(ms(300_000)).await.unwrap();
     until_seen(&b, |seen| {
