@@ -97,7 +97,7 @@ impl Server {
         }
     }
 
-    /// How long a batch waits for replicas. `WAIT` blocks its connection, so all the batches in
+    /// How long a batch waits for replicas. `WAIT` blocks its connection, so all the waits in
     /// flight must fit in one time-out.
     pub(super) fn ack_time(&self) -> Duration {
         self.context.timeout / (BATCHES_IN_FLIGHT as u32 + 2)

@@ -18,7 +18,7 @@ use crate::store::redis::protocol::batch::{self, Batch, Packer, Terms};
 use crate::store::redis::protocol::call::{Call, FollowUp, Packing};
 use crate::store::redis::protocol::layout::Layout;
 use crate::store::redis::protocol::results::{Results, Step};
-use crate::store::redis::protocol::{errors, release};
+use crate::store::redis::protocol::{errors, fetch, release};
 use crate::store::redis::safety::write_gate::{MissingLease, Refusal};
 use crate::store::{Answer, BATCH_SIZE, BATCHES_IN_FLIGHT, Busy, Failure, Op, Outcome};
 
@@ -27,7 +27,13 @@ use crate::store::{Answer, BATCH_SIZE, BATCHES_IN_FLIGHT, Busy, Failure, Op, Out
 const MAX_BYTES_IN_FLIGHT: usize = 1 << 20;
 /// A large batch gets the time that it takes at this rate, on top of the usual time-out.
 const SLOWEST_BYTES_PER_SECOND: u32 = 256 * 1024;
-const SMALL_BATCH: usize = BATCH_SIZE / 4;
+/// Small batches may be more than [`BATCHES_IN_FLIGHT`], so that a caller need not wait a round trip
+/// for room when Redis is far away.
+const MAX_SMALL_BATCHES: usize = 16;
+/// Under load, a batch with fewer calls than this first lets other tasks add theirs.
+const TINY_BATCH: usize = 32;
+/// From this many calls on, a batch is sent as two halves.
+const HALVED_BATCH: usize = 128;
 const DELIVERIES_PER_TASK: usize = 32;
 
 /// Every call that it takes from its queue goes back to the dispatcher exactly once, unless its
@@ -89,7 +95,13 @@ impl Writer {
     }
 
     fn has_room(&self) -> bool {
-        self.in_flight.len() < BATCHES_IN_FLIGHT && self.bytes_in_flight() < MAX_BYTES_IN_FLIGHT
+        let calls: usize = self.in_flight.iter().map(Batch::len).sum();
+        // Each `WAIT` blocks the connection, and `Server::ack_time` allows for this many of them.
+        let waits = self.in_flight.iter().filter(|batch| batch.wait_for > 0);
+        self.in_flight.len() < MAX_SMALL_BATCHES
+            && waits.count() < BATCHES_IN_FLIGHT
+            && calls < BATCHES_IN_FLIGHT * BATCH_SIZE
+            && self.bytes_in_flight() < MAX_BYTES_IN_FLIGHT
     }
 
     /// Returns when the connection can no longer be used.
@@ -142,7 +154,7 @@ impl Writer {
                 1.. = self.queue.recv_many(&mut self.gathered, BATCH_SIZE), if takes_more => {
                     // Under load, the first task to submit wakes this one ahead of the others
                     // that are about to. Letting them run fills the batch, and takes no timer.
-                    if (is_crowded || !replies.is_empty()) && self.gathered.len() < SMALL_BATCH {
+                    if (is_crowded || !replies.is_empty()) && self.gathered.len() < TINY_BATCH {
                         tokio::task::yield_now().await;
                         let room = BATCH_SIZE - self.gathered.len();
                         let more = std::iter::from_fn(|| self.queue.try_recv().ok());
@@ -151,7 +163,7 @@ impl Writer {
                     // With all the callers in one batch, Redis and this process would take turns
                     // to be idle. Two halves keep both busy.
                     let count = self.gathered.len();
-                    let halves = (SMALL_BATCH..BATCH_SIZE).contains(&count);
+                    let halves = (HALVED_BATCH..BATCH_SIZE).contains(&count);
                     batch_size = if halves { count.div_ceil(2) } else { BATCH_SIZE };
                 }
                 // The queue has closed, so the node has been dropped.
@@ -252,10 +264,14 @@ impl Writer {
                 Err(error) => self.handle_refusal(vec![call], &error, packer, dispatcher),
             }
         }
-        for group in batch.groups {
+        for mut group in batch.groups {
             let reply = values.nth(usize::from(group.asking)).unwrap_or_default();
             if let Value::ServerError(error) = &reply {
                 self.handle_refusal(group.calls, error, packer, dispatcher);
+                continue;
+            }
+            if let Some(call) = group.calls.pop_if(|call| fetch::applies(call)) {
+                steps.push((call, Step::Done(fetch::decode(reply))));
                 continue;
             }
             let mut results = Results::new(reply);

@@ -1,6 +1,6 @@
 //! Group commit: the calls that are ready together, as one pipeline.
 //!
-//! A batch is its bare releases, then its script calls, then a `WAIT` if replicas are to
+//! A batch is its bare releases, then its script calls and fetches, then a `WAIT` if replicas are to
 //! acknowledge them, and last a `PING`.
 
 use std::collections::VecDeque;
@@ -12,8 +12,8 @@ use deadpool_redis::redis::{self, Pipeline};
 
 use super::call::{Call, Packing};
 use super::layout::Layout;
-use super::release;
 use super::script::{self, Header};
+use super::{fetch, release};
 use crate::kind::Kind;
 use crate::store::redis::keys::Keys;
 use crate::store::{BATCH_SIZE, LineUse, Op};
@@ -37,7 +37,7 @@ pub(crate) fn fitting(calls: &[Call]) -> usize {
         .min(calls.len())
 }
 
-/// The commands of one script call.
+/// The commands of one script call, or one fetch.
 pub(crate) struct Group {
     pub(crate) calls: Vec<Call>,
     /// An `ASKING` comes before it.
@@ -132,16 +132,22 @@ impl Packer {
             if asking {
                 pipeline.add_command(redis::cmd("ASKING"));
             }
-            let header = Header {
-                keys,
-                layout,
-                slot,
-                tail: gather_tail(&mut calls),
-                load: std::mem::take(&mut self.load),
-                restores: terms.restores,
-                offers: terms.offers,
-            };
-            pipeline.add_command(script::encode(&header, &calls));
+            if let [call] = &calls[..]
+                && fetch::applies(call)
+            {
+                pipeline.add_command(fetch::encode(keys, call));
+            } else {
+                let header = Header {
+                    keys,
+                    layout,
+                    slot,
+                    tail: gather_tail(&mut calls),
+                    load: std::mem::take(&mut self.load),
+                    restores: terms.restores,
+                    offers: terms.offers,
+                };
+                pipeline.add_command(script::encode(&header, &calls));
+            }
             groups.push(Group { calls, asking });
         }
         if wait_for > 0 {
@@ -193,6 +199,7 @@ impl Packer {
     fn split(&self, keys: &Keys, calls: Vec<Call>) -> Vec<(Option<Slot>, Vec<Call>)> {
         if self.layout == Layout::Whole
             && (1..=BATCH_SIZE).contains(&calls.iter().map(Call::weight).sum())
+            && !calls.iter().any(fetch::applies)
         {
             return vec![(None, calls)];
         }
@@ -201,7 +208,7 @@ impl Packer {
         let mut open: HashMap<Option<Slot>, (usize, usize)> = HashMap::default();
         for call in calls {
             let slot = (self.layout != Layout::Whole).then(|| keys.slot(&call.command.name));
-            let weight = if call.packing == Packing::Shared {
+            let weight = if call.packing == Packing::Shared && !fetch::applies(&call) {
                 call.weight()
             } else {
                 usize::MAX

@@ -80,9 +80,7 @@ impl Results {
             (Op::Acquire(_), Value::Array(parts)) => {
                 return refusal(call, parts);
             }
-            (Op::Claim | Op::Fetch { .. }, Value::BulkString(record)) => {
-                Answer::Recorded(record.into())
-            }
+            (Op::Claim, Value::BulkString(record)) => Answer::Recorded(record.into()),
             (Op::Claim, size @ Value::Array(_)) => {
                 let (size,) = redis::from_redis_value(size).ok()?;
                 Answer::LargeRecord { size }

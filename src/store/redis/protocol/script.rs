@@ -274,7 +274,8 @@ fn operation_letter(call: &Call, restores: bool) -> u8 {
         Op::Acquire(LineUse::Respect) => b'l',
         Op::Acquire(LineUse::Join) => b'L',
         Op::Claim => b'c',
-        Op::Fetch { .. } => b'g',
+        // It is sent as a bare command, and the script would refuse this letter.
+        Op::Fetch { .. } => b'-',
         Op::Renew if restores => b'N',
         Op::Renew => b'n',
         Op::Release(ReleaseMode::Quiet) => b'q',

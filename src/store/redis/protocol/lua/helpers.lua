@@ -1,7 +1,27 @@
 -- What the operations share.
 
+-- Redis runs every definition in a script again on each call, at a cost that grows with the square of
+-- their number. So each later file is a part: a function that defines and returns its operations. It
+-- runs when a command first uses it.
+local parts = {}
+
+local function use(part)
+  local operations = parts[part]
+  if not operations then
+    operations = part()
+    parts[part] = operations
+  end
+  return operations
+end
+
 local PLAIN, READ, WRITE, PERMIT = string.byte('prws', 1, 4)
-local NOT_HELD = -1
+local NOT_HELD, RESTORED = -1, 1
+-- How an acquire uses the line: it skips it, respects it, or joins it when refused.
+local SKIP, RESPECT, JOIN = 1, 2, 3
+-- Redisson wakes one waiter for the first message, all of them for the second, and nobody for the third.
+local WAKE_ONE, WAKE_ALL, WAKE_NONE = '0', '1', '2'
+-- How many of a lock's readers one command looks at.
+local READERS_SAMPLE = 32
 
 -- The running command's companions come after this position in KEYS, up to the next.
 local companions_start = commands + (counter and 1 or 0)
@@ -17,6 +37,20 @@ local function companion(index)
     error('TRYAGAIN the slot is moving', 0)
   end
   return keys[companions_start + index]
+end
+
+-- The line's sets follow a reader's marker among the companions. Permits have no readers.
+local function line_keys(kind)
+  if kind == PERMIT then
+    return companion(1), companion(2)
+  end
+  local skip = kind == READ and 1 or 0
+  return companion(skip + 1), companion(skip + 2), companion(skip + 3)
+end
+
+-- How a waiter is spelled in those sets.
+local function member_of(field, ttl, kind)
+  return field .. ':' .. string.char(kind) .. ttl
 end
 
 local function has_flag(letter)
@@ -55,4 +89,11 @@ end
 local function extend(key, ttl)
   local left = call('PTTL', key)
   call('PEXPIRE', key, left > tonumber(ttl) and integer(left) or ttl)
+end
+
+local function reply_to_release(held, listeners)
+  if not held then
+    return NOT_HELD
+  end
+  return listeners ~= 0 and listeners or nil
 end
