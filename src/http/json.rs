@@ -14,19 +14,30 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// Checks the syntax of a whole body.
 pub(super) fn parse(body: &[u8]) -> Result<&RawValue, Error> {
-    serde_json::from_slice(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body))
+    serde_json::from_str(source(body)?)
 }
 
-/// Every value at a path of object keys and array indexes. There are several if a key is repeated.
+/// A body's text, whose syntax is still unchecked.
+fn source(body: &[u8]) -> Result<&str, Error> {
+    let text = str::from_utf8(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body));
+    Ok(text
+        .map_err(de::Error::custom)?
+        .trim_matches([' ', '\t', '\r', '\n']))
+}
+
+/// Every value at a path of one or more object keys and array indexes. There are several if a key is
+/// repeated. The first step checks the syntax of the whole body.
 pub(super) fn find(
     body: &[u8],
     path: impl IntoIterator<Item: AsRef<str>>,
 ) -> Result<Vec<&RawValue>, Error> {
-    let mut found = vec![parse(body)?];
+    let mut parents = vec![source(body)?];
+    let mut found = Vec::new();
     for step in path {
         let step = step.as_ref();
         let index = step.parse::<usize>().ok();
-        for parent in std::mem::take(&mut found) {
+        found.clear();
+        for parent in parents {
             for_each_child(parent, |place, child| {
                 let is_wanted = match place {
                     Place::Key(key) => text(key).is_some_and(|key| key == step),
@@ -37,6 +48,7 @@ pub(super) fn find(
                 }
             })?;
         }
+        parents = found.iter().map(|value| value.get()).collect();
     }
     Ok(found)
 }
@@ -67,15 +79,19 @@ pub(super) enum Place<'a> {
     Index(usize),
 }
 
-/// Visits the members of an object or the elements of an array. Other values have no children.
+/// Visits the members of an object or the elements of an array, and checks the syntax of `parent`.
+/// Other values have no children.
 pub(super) fn for_each_child<'a>(
-    parent: &'a RawValue,
+    parent: &'a str,
     visit: impl FnMut(Place<'a>, &'a RawValue),
 ) -> Result<(), Error> {
-    if parent.get().starts_with(['{', '[']) {
-        Deserializer::from_str(parent.get()).deserialize_any(Children(visit))?;
+    let mut deserializer = Deserializer::from_str(parent);
+    if parent.starts_with(['{', '[']) {
+        deserializer.deserialize_any(Children(visit))?;
+    } else {
+        deserializer.deserialize_ignored_any(de::IgnoredAny)?;
     }
-    Ok(())
+    deserializer.end()
 }
 
 struct Children<F>(F);
@@ -108,6 +124,7 @@ impl<'a, F: FnMut(Place<'a>, &'a RawValue)> de::Visitor<'a> for Children<F> {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check(body: &[u8]) {
     let whole = serde_json::from_slice::<serde_json::Value>(body);
+    assert_eq!(find(body, ["a"]).is_ok(), parse(body).is_ok());
     for path in ["/a", "/0", "/a/0", "/a/a"] {
         let found = find(body, path.split('/').skip(1));
         if let Some(expected) = whole.as_ref().ok().and_then(|whole| whole.pointer(path)) {

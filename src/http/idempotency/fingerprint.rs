@@ -156,7 +156,7 @@ fn add_json(hasher: &mut Sha256, value: &RawValue, depth: usize) {
     hasher.update([bracket]);
     let mut members = Vec::new();
     // The syntax of the whole body has been checked.
-    _ = json::for_each_child(value, |place, child| match place {
+    _ = json::for_each_child(value.get(), |place, child| match place {
         Place::Key(key) => members.push((json::text(key), key, child)),
         Place::Index(_) => add_json(hasher, child, depth + 1),
     });

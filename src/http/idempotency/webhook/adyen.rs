@@ -51,7 +51,7 @@ fn for_each_item(
     let body = json::parse(body).map_err(not_json)?;
     let mut outcome = None;
     if let [Some(items)] = members(Some(body), ["notificationItems"])? {
-        json::for_each_child(items, |_, entry| {
+        json::for_each_child(items.get(), |_, entry| {
             if !matches!(outcome, Some(Err(_))) {
                 outcome = Some(read_item(entry).and_then(&mut visit));
             }
@@ -112,7 +112,7 @@ fn members<'a, const N: usize>(
     if object.get().starts_with('[') {
         return Err("the body has an array where Adyen sends an object".into());
     }
-    json::for_each_child(object, |place, value| {
+    json::for_each_child(object.get(), |place, value| {
         let Place::Key(key) = place else { return };
         let key = json::text(key);
         for (name, slot) in names.iter().zip(&mut found) {
