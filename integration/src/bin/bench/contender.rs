@@ -96,6 +96,9 @@ impl Client {
                     section.await;
                     return Some(());
                 }
+                if action == Action::Run {
+                    return locks.lock(name).run(|_| section).await.ok();
+                }
                 let guard = match action {
                     Action::Set(size) => {
                         locks

@@ -6,6 +6,7 @@ mod endpoints;
 mod floor;
 mod holding;
 mod http;
+mod jobs;
 mod page;
 mod peers;
 mod replicas;
@@ -16,7 +17,7 @@ mod workload;
 
 use std::process::ExitCode;
 
-const SECTIONS: [&str; 11] = [
+const SECTIONS: [&str; 13] = [
     "replicas",
     "handover",
     "cluster",
@@ -27,6 +28,8 @@ const SECTIONS: [&str; 11] = [
     "http",
     "holding",
     "wide",
+    "payloads",
+    "jobs",
     "topologies",
 ];
 
@@ -80,6 +83,12 @@ async fn main() -> ExitCode {
     }
     if chosen("wide") {
         wide::features().await;
+    }
+    if chosen("payloads") {
+        wide::payloads().await;
+    }
+    if chosen("jobs") {
+        jobs::run().await;
     }
     if chosen("page") {
         page::run().await;

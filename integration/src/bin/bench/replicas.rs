@@ -32,7 +32,8 @@ pub async fn handlers() {
         &format!("Names | Replicas | Handler | {titles} | Of the best library's rate"),
     );
     for (title, names, tasks) in [("one", Names::One, 1), ("skewed", Names::Skewed, 8)] {
-        for (replicas, work) in [(3, 1), (3, 50), (10, 5), (30, 1), (30, 50)] {
+        let sizes = [3, 10, 30].map(|replicas| [1, 5, 50].map(|work| (replicas, work)));
+        for (replicas, work) in sizes.concat() {
             let workload = Workload {
                 names,
                 tasks,

@@ -193,7 +193,7 @@ pub fn cells(samples: &[Sample]) -> String {
     let [p50, p99, longest] =
         [0, 1, 2].map(|index| millis(of(&|sample| sample.waits[index] as f64)));
     let (redis, memory) = (
-        of(&|sample| sample.redis_micros / sample.total.max(1) as f64),
+        of(&Sample::redis_micros_each),
         of(&|sample| sample.memory as f64 / 1e6),
     );
     format!(

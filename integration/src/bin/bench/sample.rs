@@ -49,6 +49,10 @@ impl Sample {
         self.cycles.iter().sum::<u64>() as f64 / self.seconds
     }
 
+    pub fn redis_micros_each(&self) -> f64 {
+        self.redis_micros / self.total.max(1) as f64
+    }
+
     pub fn smallest_share(&self) -> f64 {
         *self.cycles.iter().min().unwrap_or(&0) as f64
             / self.cycles.iter().sum::<u64>().max(1) as f64

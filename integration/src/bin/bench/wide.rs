@@ -3,7 +3,7 @@
 use integration::deployment::Topology;
 
 use crate::runner::{COLUMNS, Runner, cells, heading, setting};
-use crate::sample::{Sample, median};
+use crate::sample::{Sample, count, median};
 use crate::workload::{Action, Names, Payload, Peer, Route, Workload};
 
 pub async fn features() {
@@ -66,57 +66,13 @@ pub async fn features() {
             },
         );
     }
-    // The largest leaves room for JSON's brackets under the limit on a response.
-    for (size, bytes) in [("200 B", 200), ("64 KiB", 64 << 10), ("1 MB", 1_000_000)] {
-        for (title, action) in [
-            (
-                "idempotency, first",
-                Action::Request(Route::First, Payload::Bytes, bytes),
-            ),
-            (
-                "idempotency, replay",
-                Action::Request(Route::Replay, Payload::Bytes, bytes),
-            ),
-            (
-                "idempotency, first, JSON",
-                Action::Request(Route::First, Payload::Json, bytes),
-            ),
-            (
-                "idempotency, first, gRPC",
-                Action::Request(Route::First, Payload::Grpc, bytes),
-            ),
-            (
-                "layer, named from JSON",
-                Action::Request(Route::Locked, Payload::Json, bytes),
-            ),
-            (
-                "layer, gRPC",
-                Action::Request(Route::Locked, Payload::Grpc, bytes),
-            ),
-            (
-                "`once`, first",
-                Action::Once {
-                    is_stored: false,
-                    size: bytes,
-                },
-            ),
-            (
-                "`once`, stored",
-                Action::Once {
-                    is_stored: true,
-                    size: bytes,
-                },
-            ),
-        ] {
-            add(
-                format!("{title}, {size}, 16 tasks"),
-                Workload {
-                    action,
-                    ..Workload::distinct(16)
-                },
-            );
-        }
-    }
+    add(
+        "`run`, distinct names".to_owned(),
+        Workload {
+            action: Action::Run,
+            ..base()
+        },
+    );
     add(
         "permits, distinct names, tasks: 2560".to_owned(),
         Workload::distinct(2560).kind("permits"),
@@ -149,6 +105,50 @@ pub async fn features() {
             "| {title} | {} |",
             cells(&runner.compare(&workload, &[peer]).await[0])
         );
+    }
+}
+
+/// Each way in that carries a body or a result, at three sizes and at ten times the load.
+pub async fn payloads() {
+    use Payload::{Bytes, Grpc, Json};
+    use Route::{Extracted, First, Locked, Replay, Webhook};
+
+    let actions = |size: usize| {
+        let request = |route: Route, payload: Payload| Action::Request(route, payload, size);
+        let once = |is_stored: bool| Action::Once { is_stored, size };
+        [
+            ("layer, named from JSON", request(Locked, Json)),
+            ("`Locked<Json<_>>`", request(Extracted, Json)),
+            ("layer, gRPC", request(Locked, Grpc)),
+            ("idempotency, first request", request(First, Bytes)),
+            ("the same, JSON", request(First, Json)),
+            ("the same, gRPC", request(First, Grpc)),
+            ("idempotency, replay", request(Replay, Bytes)),
+            ("signed webhook, first delivery", request(Webhook, Json)),
+            ("`once`, first call", once(false)),
+            ("`once`, stored result", once(true)),
+        ]
+    };
+    // The largest leaves room for JSON's brackets under the limit on a response.
+    let columns = [(200, 16), (200, 160), (64 << 10, 16), (1_000_000, 16)];
+    let mut runner = Runner::start(Topology::Single).await;
+    heading(
+        "Bodies and results: calls a second, and Redis µs for each",
+        "Interface | 200 B | 200 B, 160 tasks | 64 KiB | 1 MB",
+    );
+    for (row, (title, _)) in actions(0).into_iter().enumerate() {
+        print!("| {title} |");
+        for (size, tasks) in columns {
+            let workload = Workload {
+                action: actions(size)[row].1,
+                ..Workload::distinct(tasks)
+            };
+            let samples = runner.compare(&workload, &[Peer::Ours]).await.remove(0);
+            let rate = median(samples.iter().map(Sample::rate));
+            let redis = median(samples.iter().map(Sample::redis_micros_each));
+            print!(" {} ({redis:.0}) |", count(rate));
+        }
+        println!();
     }
 }
 

@@ -49,6 +49,8 @@ pub enum Names {
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 pub enum Action {
     Lock,
+    /// A lock that is taken with `run`, which waits for its release.
+    Run,
     /// This many names at once.
     Set(usize),
     /// A lock, and ten re-entries.
@@ -68,6 +70,10 @@ pub enum Action {
 pub enum Route {
     /// Under `LockLayer`, which reads a part of the name from a JSON body.
     Locked,
+    /// With `Locked<Json<_>>`, which parses the body.
+    Extracted,
+    /// Under `IdempotencyLayer`, as a new signed delivery.
+    Webhook,
     /// Under `IdempotencyLayer`, with a new key.
     First,
     Replay,
