@@ -1,6 +1,6 @@
 //! Loses money on unlocked routes, and none on the same routes under locks.
 //!
-//!     cargo run --example bank               # embedded store
+//!     cargo run --example bank               # in memory
 //!     REDIS_URL=redis://127.0.0.1 cargo run --example bank
 //!     cargo run --example bank -- --serve    # stays up, on PORT or 3000
 
@@ -129,7 +129,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         Ok(url) => Locks::connect(url).await?,
         Err(_) => {
             println!(
-                "Using the embedded store, which covers one process. Set REDIS_URL to lock across replicas."
+                "Using the in-memory store, which covers one process. Set REDIS_URL to lock across replicas."
             );
             Locks::in_memory()
         }

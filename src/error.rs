@@ -4,10 +4,11 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-/// Why a lock was not taken.
+/// Why a lock was not taken, or was lost.
 ///
-/// A handler can return it with `?`: it answers as the layers do. Its text names no address or
-/// holder; what Redis said is in its [`source`](std::error::Error::source).
+/// A handler can return it with `?`, which gives the same [responses](crate::guide::locks#responses) as the
+/// layers give. Its text is safe to show to clients. Any details from Redis are in its
+/// [`source`](std::error::Error::source).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Error {
@@ -15,26 +16,28 @@ pub enum Error {
     Busy,
     /// All of the name's permits were in use for the whole wait.
     NoPermit,
-    /// Redis gave no answer that can be relied on.
+    /// Redis could not be reached, did not answer in time, or may not grant locks at the moment.
     Unavailable(Cause),
-    /// The name already has as many waiters in this process as the limit allows.
+    /// The name already has [`max_waiters`](crate::Builder::max_waiters) waiters in this process.
     TooManyWaiters,
-    /// More names were asked for than the limit, which this holds.
+    /// Too many names were asked for. The field is the limit, [`max_names`](crate::Builder::max_names).
     TooManyNames(usize),
-    /// The name has more bytes than the limit, which this holds.
+    /// The name is too long. The field is the limit in bytes, [`max_name_len`](crate::Builder::max_name_len).
     NameTooLong(usize),
     /// No name was given, or a name or one of its parts is empty.
     EmptyName,
     /// The name starts with `%%`, which the crate keeps for its own keys.
     ReservedName,
-    /// The lock's key holds something else in Redis. It is left as it is.
+    /// The lock's key in Redis holds some other data, which has been left unchanged.
     NotALock,
-    /// The owner holds a read lock on this name. Two readers that both waited to write would
-    /// deadlock, so this is refused at once.
+    /// The caller holds a read lock on this name and asked for another kind. Two readers that both waited to
+    /// write would deadlock, so this is refused at once.
     Upgrade,
-    /// For the whole of the default wait, the lock was held by another guard of the same request or
-    /// task. If that guard is further up the call stack, no wait is long enough: take it with
-    /// [`run`](crate::Acquire::run), inside which the lock is re-entered.
+    /// The caller waited for a guard that its own request or task holds, and gave up after 10 s (the
+    /// [`wait`](crate::Builder::wait) setting).
+    ///
+    /// This usually means that a function holds a guard and calls a helper that locks the same name. Take the
+    /// outer lock with [`run`](crate::Acquire::run), inside which the helper can re-enter it.
     #[non_exhaustive]
     SelfBlocked {
         /// Where the guard that is in the way was taken.
@@ -42,12 +45,13 @@ pub enum Error {
         /// Where the lock was asked for again.
         asked_at: &'static Location<'static>,
     },
-    /// The hold has ended: its lease ran out, its key was removed, or it passed the longest hold.
+    /// The lock was lost: its lease ran out, its key was removed, or it was held for longer than the maximum
+    /// hold time.
     Lost,
-    /// The work of [`Locks::once`](crate::Locks::once) is done, but its result cannot be given, for this
-    /// reason. It does not run again until its record expires or is [forgotten](crate::Once::forget).
+    /// The work of [`Locks::once`](crate::Locks::once) is done, but its result cannot be returned. The field
+    /// says why. The work does not run again until its record expires or is [forgotten](crate::Once::forget).
     NoResult(Cause),
-    /// What was asked cannot be served, for the reason given.
+    /// The request cannot be served as it was made, as with a fair lock on a quorum. The field says why.
     Unsupported(&'static str),
     /// [`Locks::shutdown`](crate::Locks::shutdown) has been called.
     ShuttingDown,
@@ -70,17 +74,19 @@ impl fmt::Display for Error {
             Self::NoPermit => f.write_str("the limit on how many may run at once has been reached"),
             Self::NoResult(reason) => write!(
                 f,
-                "the work is done, but its result cannot be given: {reason}"
+                "the work is done, but its result cannot be returned: {reason}"
             ),
             Self::Unavailable(_) => f.write_str("the lock store is unavailable"),
-            Self::TooManyWaiters => f.write_str("too many are already waiting for this lock"),
+            Self::TooManyWaiters => {
+                f.write_str("too many callers are already waiting for this lock")
+            }
             Self::TooManyNames(limit) => write!(f, "more than {limit} locks were asked for"),
             Self::NameTooLong(limit) => write!(f, "the lock name is over {limit} bytes"),
             Self::EmptyName => {
                 f.write_str("no lock is named, or a name or one of its parts is empty")
             }
             Self::ReservedName => f.write_str("lock names that start with `%%` are reserved"),
-            Self::NotALock => f.write_str("the lock's key holds something that is not a lock"),
+            Self::NotALock => f.write_str("the lock's key in Redis holds data that is not a lock"),
             Self::Upgrade => {
                 f.write_str("a read lock cannot be upgraded; take the write lock first")
             }
@@ -147,7 +153,7 @@ impl ConnectError {
         }
     }
 
-    /// Whether trying again later may succeed with nothing changed, as when Redis is still starting.
+    /// Whether a later attempt may succeed without any change on your side, as when Redis is still starting.
     pub fn is_transient(&self) -> bool {
         self.transient
     }

@@ -2,19 +2,23 @@
 
 use std::fmt;
 
-/// Who is let in, and in what order. Any two kinds of lock on one name exclude each other, except
-/// [`Read`](Self::Read) and `Read`. A name's permits have nothing to do with its lock.
+/// The [kind of a lock](crate::guide::kinds), which says who is let in and in what order.
+///
+/// Any two kinds of lock on one name exclude each other, except for two readers. A name's permits are
+/// separate from its lock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kind {
-    /// One holder: in arrival order within a process, with processes taking turns. The fastest.
+    /// One holder at a time. Replicas take turns, and each serves its own waiters in the order of their
+    /// arrival. This is the default, and the fastest kind.
     #[default]
     Plain,
-    /// One holder, in arrival order across processes.
+    /// One holder at a time, strictly in the order of arrival across all replicas.
     Fair,
-    /// Any number of readers. A waiting writer holds back the readers that come after it.
+    /// Any number of readers at once. Readers that come after a waiting writer wait for it.
     Read,
-    /// One holder, who may also read, and who becomes a reader by dropping the write guard first.
+    /// One writer, who excludes all readers. It may also take a read guard, and becomes a reader if it then
+    /// drops its write guard.
     Write,
     /// One of this many permits, in arrival order across processes. See
     /// [`Acquire::permits`](crate::Acquire::permits).

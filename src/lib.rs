@@ -1,5 +1,10 @@
-#![doc = include_str!("../README.md")]
-#![warn(missing_debug_implementations, unreachable_pub)]
+#![doc = include_str!("guide/front.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+#![warn(
+    missing_debug_implementations,
+    unreachable_pub,
+    clippy::missing_errors_doc
+)]
 #![cfg_attr(
     not(any(test, fuzzing)),
     warn(clippy::unwrap_used, clippy::expect_used)
@@ -11,6 +16,13 @@ mod config;
 mod engine;
 mod error;
 mod fleet;
+// Some of its examples need these features, so without them its doctests are left out.
+#[cfg(any(
+    all(doc, not(doctest)),
+    all(doctest, feature = "sentinel", feature = "tls", feature = "webhooks")
+))]
+#[cfg_attr(docsrs, doc(auto_cfg = false))]
+pub mod guide;
 mod http;
 mod kind;
 mod name;
@@ -46,17 +58,7 @@ pub use self::scope::{Guard, Owner, Pass};
 pub use self::store::redis::{Address, Credentials};
 pub use self::store::{LockInfo, Page};
 
-/// Compiles the snippets in `docs/`.
-#[cfg(all(doctest, feature = "sentinel", feature = "tls", feature = "webhooks"))]
-#[doc = include_str!("../docs/deployments.md")]
-#[doc = include_str!("../docs/grpc.md")]
-#[doc = include_str!("../docs/idempotency.md")]
-#[doc = include_str!("../docs/jobs.md")]
-#[doc = include_str!("../docs/kinds.md")]
-#[doc = include_str!("../docs/locks.md")]
-#[doc = include_str!("../docs/names.md")]
-#[doc = include_str!("../docs/operations.md")]
-#[doc = include_str!("../docs/permits.md")]
-#[doc = include_str!("../docs/redisson.md")]
-#[doc = include_str!("../docs/webhooks.md")]
-struct Docs;
+/// Compiles the README's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -44,11 +44,11 @@ impl Space {
     }
 }
 
-/// The name of a lock.
+/// The [name of a lock](crate::guide::names). Make one from a string or from a tuple.
 ///
-/// A string is used as it is. A tuple's elements are *parts*: each is normalised and escaped, then
-/// they are joined by `:`. Put values from outside in a tuple, so that two spellings of one id are
-/// one lock, and so that a job names the same lock as a template such as `"account:{id}"`.
+/// A string is used exactly as it is. A tuple's elements are normalised and escaped, and then joined with
+/// `:`. Always put ids in a tuple. Then `7` and `007` are the same lock, and a job gets the same name as a
+/// template such as `"account:{id}"`.
 ///
 /// ```
 /// use axum_lock::LockName;

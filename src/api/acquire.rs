@@ -13,10 +13,10 @@ use crate::kind::Kind;
 use crate::name::LockName;
 use crate::scope::{self, Asker, Guard, Owner, Scope};
 
-/// A request for one or more locks. Await it to get a [`Guard`], or [`run`](Self::run) some work
-/// under it.
+/// A request for one or more locks, as [`Locks::lock`](crate::Locks::lock) returns it. Await it to get a
+/// [`Guard`], or [`run`](Self::run) some work under it.
 ///
-/// It can be cancelled at any point, and then leaves nothing held.
+/// You can cancel it at any point by dropping it, and it then leaves no lock held.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), axum_lock::Error> {
@@ -28,6 +28,11 @@ use crate::scope::{self, Asker, Guard, Owner, Scope};
 /// assert!(matches!(reader, Err(Error::Busy)));
 /// # Ok(()) }
 /// ```
+///
+/// # Errors
+///
+/// Awaiting it fails with [`Error::Busy`] if the wait runs out, and with [`Error::Unavailable`] if Redis does
+/// not answer within the wait. [`Error`] lists the other causes, such as a name that is too long.
 #[must_use = "no lock is taken until this is awaited"]
 pub struct Acquire {
     on_behalf_of: OnBehalfOf,
@@ -42,13 +47,13 @@ enum OnBehalfOf {
 }
 
 impl Owner {
-    /// Takes a lock for this owner, when awaited. If the owner holds it, this re-enters at once.
+    /// Asks for a lock on behalf of this owner. If the owner already holds it, this re-enters it at once.
     #[track_caller]
     pub fn lock(&self, name: impl Into<LockName>) -> Acquire {
         self.lock_all([name])
     }
 
-    /// Takes all of the locks for this owner, or none.
+    /// Asks for several locks on behalf of this owner, and takes either all of them or none.
     #[track_caller]
     pub fn lock_all(&self, names: impl IntoIterator<Item: Into<LockName>>) -> Acquire {
         let request = LockRequest::new(&self.engine().settings, names, Label::JOB);
@@ -76,20 +81,21 @@ impl Acquire {
 
     /// Gives up with [`Error::Busy`] after this long.
     ///
-    /// Without it, a request uses what is left of its wait, and an owner that already holds a lock
-    /// uses the default wait. Anyone else waits until cancelled, through an outage too.
+    /// Without this, a request under a layer waits for what is left of its 10 s, and a job that is inside a
+    /// `run` waits for 10 s. Both come from the [`wait`](crate::Builder::wait) setting. Any other caller
+    /// waits until it is cancelled, even through an outage of Redis.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.request.wait = Some(clamp_duration(wait));
         self
     }
 
-    /// Tries once.
+    /// Fails with [`Error::Busy`] at once if someone else holds the lock.
     pub fn no_wait(self) -> Self {
         self.wait(Duration::ZERO)
     }
 
-    /// Takes a lease of this length, of at least 10 ms, that is never renewed. The lock is lost
-    /// shortly before it ends. Re-entry keeps the lease that the owner has.
+    /// Takes the lock for at most this long, which must be at least 10 ms. The lease is never renewed, and
+    /// the lock is lost shortly before it ends. This has no effect on a lock that is re-entered.
     pub fn fixed_lease(mut self, lease: Duration) -> Self {
         self.request.lease = LeaseChoice::Fixed(clamp_duration(lease));
         self
@@ -102,17 +108,17 @@ impl Acquire {
         self
     }
 
-    /// Takes another kind than [`Kind::Plain`].
+    /// Takes a fair, read or write lock instead of a [plain](Kind::Plain) one.
     pub fn kind(mut self, kind: Kind) -> Self {
         self.kind = kind;
         self
     }
 
-    /// Takes one of `limit` permits instead of the lock, so that at most that many run at once. A wait
-    /// that runs out ends in [`Error::NoPermit`].
+    /// Takes one of `limit` [permits](crate::guide::permits) instead of the lock, so that at most that many
+    /// callers run at once. A wait that runs out ends in [`Error::NoPermit`].
     ///
-    /// A name's permits have nothing to do with its lock. A permit's token tells the order of the
-    /// grants, but cannot fence, since several holders are at work together.
+    /// A name's permits are separate from its lock. Do not use a permit's token for fencing, because several
+    /// holders work at once.
     ///
     /// ```
     /// # async fn export() {}
@@ -125,10 +131,10 @@ impl Acquire {
         self.kind(Kind::Permits(limit))
     }
 
-    /// Takes the locks, runs `work` under them, and releases them.
+    /// Takes the locks, runs `work` under them, releases them, and returns what `work` returned.
     ///
-    /// Code inside `work` that asks for one of these names re-enters it, at no round trip. If
-    /// several branches ask at once, they enter one at a time.
+    /// Code inside `work` that asks for one of these names re-enters it, without asking Redis. If several
+    /// concurrent branches ask, they enter one at a time.
     ///
     /// ```
     /// use axum_lock::{Error, Locks};
@@ -147,8 +153,8 @@ impl Acquire {
     ///
     /// # Errors
     ///
-    /// If the locks were not taken, and then `work` is not called. Or [`Error::Lost`] if one of them
-    /// was lost, and then `work` was dropped where it was waiting.
+    /// Fails if the locks could not be taken, and then `work` is not called. Fails with [`Error::Lost`] if
+    /// one of them was lost, and then `work` has been dropped at the `await` that it had reached.
     pub async fn run<F: Future>(self, work: impl FnOnce(Guard) -> F) -> Result<F::Output, Error> {
         scope::run(self.await?, work).await
     }

@@ -15,17 +15,18 @@ use crate::store::memory::MemoryStore;
 use crate::store::redis::{self, Address, Credentials, Provider, Starting};
 
 impl Locks {
-    /// Connects to Redis with the default settings, and takes and frees a lock to see that it works.
+    /// Connects to Redis with the default settings, and takes and releases a lock to check that it works.
     ///
-    /// That takes a second if the server has only just started, and about three if it has only just
-    /// been promoted. Later outages are ridden out. If the master answers but no majority confirms
-    /// it, this returns after about six seconds with a [status](Self::status) that is not ready.
+    /// That takes a second if the server has only just started, and about three if it has only just been
+    /// promoted. After this has returned, the `Locks` reconnects by itself whenever it has to. If the master
+    /// answers but no majority of the sentinels or nodes confirms it, this returns after about six seconds
+    /// with a [status](Self::status) that is not ready.
     ///
     /// # Errors
     ///
-    /// If the [`Address`] is malformed, or Redis cannot be reached, refuses the login or refuses the
-    /// lock. Also if the server is unfit for locks: it is a replica or one of two active masters, it
-    /// evicts keys, or it lacks RESP3 or scripts.
+    /// Fails if the [`Address`] is malformed, or if Redis cannot be reached, refuses the credentials or
+    /// refuses the lock. It also fails if the server is unfit for locks: it is a replica or one of two active
+    /// masters, it evicts keys, or it lacks RESP3 or scripts.
     pub async fn connect(address: impl Into<Address>) -> Result<Self, ConnectError> {
         Self::builder().connect(address).await
     }
@@ -40,12 +41,13 @@ impl Locks {
         Self::builder().connect_lazy(address)
     }
 
-    /// Keeps locks and records in this process. They exclude nothing outside it.
+    /// Keeps locks and records in this process's memory, with no Redis. Use it in tests, or in an application
+    /// that has only one replica. Its locks do not exclude any other process.
     pub fn in_memory() -> Self {
         Self::builder().in_memory()
     }
 
-    /// Starts from the default settings.
+    /// Returns a [`Builder`] with the default settings.
     pub fn builder() -> Builder {
         Builder {
             settings: Settings::default(),
@@ -75,8 +77,8 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// How long a lock outlives a holder that crashes. It is renewed at a third of this. The
-    /// default is 30 s.
+    /// Sets the [lease](crate::guide::concepts#leases): how long a lock stays taken after its holder has
+    /// crashed. A living holder's lease is renewed whenever a third of it has passed. The default is 30 s.
     ///
     /// # Panics
     ///
@@ -87,13 +89,14 @@ impl Builder {
         self
     }
 
-    /// How long a request waits for its locks, in all. The default is 10 s.
+    /// Sets how long a request waits for all of its locks together, before it gets 409. The default is 10 s.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.settings.wait = clamp_duration(wait);
         self
     }
 
-    /// How long a request may hold a lock before it loses it. The default is 5 minutes.
+    /// Sets the maximum hold time. A request that holds a lock for longer loses it, and is stopped. The
+    /// default is 5 minutes. Jobs have no such limit.
     pub fn longest_hold(mut self, longest_hold: Duration) -> Self {
         self.settings.longest_hold = clamp_duration(longest_hold);
         self
@@ -125,32 +128,33 @@ impl Builder {
         self
     }
 
-    /// What every key starts with. The default is `lock:`; an empty one shares Redisson's bare names.
+    /// Sets the text in front of every key in Redis. The default is `lock:`. Use an empty prefix to share
+    /// locks with a Redisson application that has none.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
         self.redis.prefix = prefix.into();
         self
     }
 
-    /// Connects even to a server whose `maxmemory-policy` evicts keys. If it evicts a held lock, a
-    /// second holder gets in, and only the fencing token protects.
+    /// Connects even to a server whose `maxmemory-policy` evicts keys. If it evicts a held lock, a second
+    /// holder gets in, and only the fencing token protects you.
     pub fn allow_eviction(mut self) -> Self {
         self.redis.allow_eviction = true;
         self
     }
 
-    /// Does not wait for replicas to acknowledge a lock, and asks for no proof that the master is
-    /// still master. A failover may then let in a second holder.
+    /// Turns the [failover rule](crate::guide::failover#the-rule) off, so that taking a lock does not wait
+    /// for Redis's replicas. A failover may then let in a second holder.
     pub fn without_replica_ack(mut self) -> Self {
         self.redis.replica_ack = false;
         self
     }
 
-    /// Logs in with credentials that change, such as IAM or Entra tokens, instead of those in the
+    /// Authenticates with credentials that change, such as IAM or Entra tokens, instead of those in the
     /// address.
     ///
-    /// `provider` is called before the first connection, when its last answer is
-    /// [due to be refreshed](Credentials::refresh_after), and when Redis has refused that answer. It
-    /// has 10 s to return. Open connections log in again with each new answer.
+    /// `provider` is called before the first connection, when its last credentials are [due to be
+    /// refreshed](Credentials::refresh_after), and when Redis has refused them. It has 10 s to return. Open
+    /// connections authenticate again with each new set of credentials.
     ///
     /// ```no_run
     /// # async fn fetch_token() -> std::io::Result<String> { Ok(String::new()) }
@@ -172,16 +176,20 @@ impl Builder {
         self
     }
 
-    /// The sentinels' own login. Without it, sentinels that ask for a login get that of the data
-    /// nodes.
+    /// Sets separate credentials for the sentinels. Without this, sentinels that require credentials get
+    /// those of the data nodes.
+    ///
+    /// This needs the feature `sentinel`.
     #[cfg(feature = "sentinel")]
     pub fn sentinel_login(mut self, user: Option<&str>, password: impl Into<String>) -> Self {
         self.redis.sentinel_login = Some((user.map(str::to_owned), password.into()));
         self
     }
 
-    /// Trusts this certificate authority, in PEM, instead of the system's. For a server with a
-    /// self-signed certificate, give that certificate.
+    /// Trusts this certificate authority, in PEM, instead of the system's. For a server with a self-signed
+    /// certificate, give that certificate.
+    ///
+    /// This needs the feature `tls`.
     #[cfg(feature = "tls")]
     pub fn tls_ca(mut self, certificate: impl Into<Vec<u8>>) -> Self {
         self.redis.tls_ca = Some(certificate.into());
@@ -189,6 +197,8 @@ impl Builder {
     }
 
     /// Presents this client certificate and key, both in PEM.
+    ///
+    /// This needs the feature `tls`.
     #[cfg(feature = "tls")]
     pub fn tls_identity(
         mut self,
@@ -203,7 +213,7 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// As for [`Locks::connect`].
+    /// Fails in the same cases as [`Locks::connect`].
     pub async fn connect(self, address: impl Into<Address>) -> Result<Locks, ConnectError> {
         let settings = self.settings;
         let (starting, epoch) = self.start(address.into())?;
@@ -219,7 +229,7 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// As for [`Locks::connect_lazy`].
+    /// Fails in the same cases as [`Locks::connect_lazy`].
     pub fn connect_lazy(self, address: impl Into<Address>) -> Result<Locks, ConnectError> {
         let settings = self.settings;
         let (starting, epoch) = self.start(address.into())?;

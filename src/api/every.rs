@@ -39,6 +39,7 @@ const MARK_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// Runs some work once for each tick of a period, on one replica. Make one with [`Locks::every`].
 ///
+/// A tick is a time at which the job is due.
 /// Ticks fall on the multiples of the period since the Unix epoch, so an hourly job runs on the hour and
 /// a daily one at midnight UTC. They run in order, one at a time, under the lock of the job's name.
 ///
@@ -124,10 +125,10 @@ impl Every {
         self
     }
 
-    /// Calls `work` for each tick that falls to this replica, until [`Locks::shutdown`].
+    /// Calls `work` for each tick that this replica gets to run, until [`Locks::shutdown`].
     ///
-    /// A tick that is late, as after a slow tick or a restart, still runs. If no replica was up for over
-    /// two minutes, only the last of the ticks of that time runs. If the work fails or panics, that is
+    /// A tick that is late, as after a slow tick or a restart, still runs. If all replicas were down for
+    /// more than two minutes, only the latest tick that they missed is run. If the work fails or panics, that is
     /// logged, and it is tried again until the next tick is due, but at least three times.
     ///
     /// # Errors

@@ -24,7 +24,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Elects one replica to run some work. Make one with [`Locks::leader`].
 ///
 /// The leader holds the lock of that name. If it loses the lock, its work is dropped, and it
-/// stands for election again.
+/// waits for the lock again like the other replicas.
 ///
 /// ```
 /// use std::time::Duration;
@@ -81,7 +81,7 @@ impl Leader {
 
     /// Calls `work` each time that this replica becomes the leader, until [`Locks::shutdown`].
     ///
-    /// If the work returns, fails or panics, the replica steps down and stands again after a pause of
+    /// If the work returns, fails or panics, the replica releases the lock and asks again after a pause of
     /// at most a second. The lock is released only once the work has ended or has been dropped.
     ///
     /// # Errors

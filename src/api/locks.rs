@@ -16,7 +16,11 @@ use crate::name::{LockName, Space};
 use crate::scope::{Owner, Scope};
 use crate::store::{Backend, LockInfo, Page, ReconnectEpoch, Store};
 
-/// One application's locks: its connections, its queues and its watchdog. Clones share them.
+/// The handle through which an application takes its locks.
+///
+/// Make one at start-up, with [`connect`](Self::connect) or [`in_memory`](Self::in_memory), and clone it
+/// wherever you need it. Clones are cheap, and share the connections to Redis and the task that renews
+/// leases. The [guide to locks](crate::guide::locks) shows how to use it.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), axum_lock::Error> {
@@ -33,23 +37,23 @@ pub struct Locks {
     pub(crate) body_budget: Arc<BodyBudget>,
 }
 
-/// A snapshot of [`Locks`], taken without a round trip.
+/// The state of a [`Locks`] in this process, as [`Locks::status`] returns it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Status {
-    /// `Ok` if a lock can be granted now, which is the answer to a readiness probe. The reason why
-    /// not is the error's [`source`](std::error::Error::source).
+    /// `Ok` if a lock can be granted now, so a readiness probe can return this. Otherwise the error's
+    /// [`source`](std::error::Error::source) says what is wrong.
     pub ready: Result<(), Error>,
     /// `Ok` unless a replica of Redis is not acknowledging writes. Locks are still granted then, but
     /// a holder that loses touch with Redis is stopped after 3 s instead of at the end of its lease.
     pub replication: Result<(), Cause>,
-    /// What this process's holders start with in a [`LockInfo`].
+    /// The id of this `Locks`. The id of each of its holders in a [`LockInfo`] starts with it.
     pub client: Uuid,
-    /// The leases that this process holds.
+    /// How many locks this process holds.
     pub held: usize,
-    /// The callers in this process that wait for a lock.
+    /// How many callers in this process are waiting for a lock.
     pub waiting: usize,
-    /// The names that have a holder or a waiter in this process.
+    /// How many names have a holder or a waiter in this process.
     pub names: usize,
 }
 
@@ -71,35 +75,48 @@ impl Locks {
         }
     }
 
-    /// Takes a lock, when awaited.
+    /// Asks for a lock. Await the result to get a [`Guard`](crate::Guard), or call [`run`](Acquire::run) on
+    /// it.
     ///
-    /// Inside a layer, an extractor or a [`run`](Acquire::run) that holds the name, this re-enters
-    /// it. Otherwise each call is another holder, and waits for the one before it. A request waits
-    /// for what is left of its wait, and a job or a spawned task until it is cancelled.
+    /// Inside a layer, an extractor or a `run` that holds the name, this
+    /// [re-enters](crate::guide::locks#re-entry) the lock at once. Otherwise it waits for the current holder.
+    /// [`Acquire::wait`] says for how long.
     #[track_caller]
     pub fn lock(&self, name: impl Into<LockName>) -> Acquire {
         self.lock_all([name])
     }
 
-    /// Takes all of the locks or none. Sets that overlap cannot deadlock, whatever their order.
+    /// Asks for several locks, and takes either all of them or none. Two such calls cannot deadlock with each
+    /// other, whatever the order of their names.
     #[track_caller]
     pub fn lock_all(&self, names: impl IntoIterator<Item: Into<LockName>>) -> Acquire {
         self.fleet.start(&self.engine);
         Acquire::for_caller(&self.engine, names)
     }
 
-    /// The owner of the request or the `run` around this call, or else a new one. Hand it to a spawned
-    /// task to let that task re-enter.
+    /// The owner of the request or the `run` in which this is called, or a new owner outside both. Give it to
+    /// a spawned task to let that task re-enter the same locks.
     pub fn owner(&self) -> Owner {
         Scope::current(&self.engine).map_or_else(|| Owner::new(self), |scope| scope.owner.clone())
     }
 
-    /// Whether anyone holds the lock, in any process.
+    /// Whether anyone holds the lock, in any process. The answer may be out of date by the time that you get
+    /// it, so use [`no_wait`](Acquire::no_wait) to take a lock only if it is free.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the name is empty, reserved or too long, if its key is not a lock, or if Redis is
+    /// unavailable.
     pub async fn is_locked(&self, name: impl Into<LockName>) -> Result<bool, Error> {
         Ok(self.inspect(name).await?.is_some())
     }
 
-    /// The lock's kind, holders and remaining TTL, if anyone holds it.
+    /// The lock's kind, its holders and the time left of its lease, or `None` if nobody holds it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the name is empty, reserved or too long, if its key is not a lock, or if Redis is
+    /// unavailable.
     pub async fn inspect(&self, name: impl Into<LockName>) -> Result<Option<LockInfo>, Error> {
         let name = name.into();
         self.engine.check_name(name.as_str())?;
@@ -133,8 +150,12 @@ impl Locks {
             .await
     }
 
-    /// One page of the locks that are held under the prefix, Java's included. Start with no
-    /// cursor, and go on with [`Page::next`]. As with `SCAN`, a lock may appear twice.
+    /// One page of the locks that are held under the prefix, including Java's. Pass `None` for the first
+    /// page, and then each page's [`next`](Page::next). As with Redis's `SCAN`, a lock may appear twice.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the cursor did not come from an earlier page, or if Redis is unavailable.
     pub async fn list(&self, cursor: Option<&str>) -> Result<Page, Error> {
         self.engine
             .store
@@ -143,10 +164,16 @@ impl Locks {
             .await
     }
 
-    /// Frees a lock whoever holds it, and returns whether it was held. It does not free permits.
+    /// Releases a lock whoever holds it, and returns whether it was held. It does not release permits.
     ///
-    /// Its holder is told at once, in whichever process it is, and is stopped. A holder that cannot be told,
-    /// such as Java or release 0.1.0, runs on until its next renewal, and then only the fencing token protects.
+    /// The holder is told at once, in whichever process it is, and is stopped. A holder in Java or in release
+    /// 0.1.0 cannot be told. It runs on until its next renewal, and only the fencing token protects you
+    /// meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the name is empty, reserved or too long, if its key is not a lock, or if Redis is
+    /// unavailable.
     pub async fn force_release(&self, name: impl Into<LockName>) -> Result<bool, Error> {
         let name = name.into();
         self.engine.check_name(name.as_str())?;
@@ -154,12 +181,14 @@ impl Locks {
         Fleet::force_release(&self.engine, name).await
     }
 
-    /// Whether this deployment serves a kind of lock. A quorum serves only plain ones, and no permits.
+    /// Whether this deployment supports a kind of lock. A quorum supports only [`Kind::Plain`], and every
+    /// other deployment supports all kinds.
     pub fn supports(&self, kind: Kind) -> bool {
         self.engine.check_kind(kind).is_ok()
     }
 
-    /// Whether locks can be granted, and how many are held and awaited here.
+    /// Whether locks can be granted, and how many are held and awaited in this process. This does not ask
+    /// Redis.
     pub fn status(&self) -> Status {
         let census = self.engine.census();
         Status {
@@ -172,11 +201,11 @@ impl Locks {
         }
     }
 
-    /// Refuses new callers, waits for the handlers that are running, and releases everything.
+    /// Refuses new callers, waits for the handlers that are running, and releases every lock.
     ///
-    /// Call it after the server has stopped: a graceful shutdown waits for connections, but not for
-    /// a handler whose client has hung up. A job that still holds a lock after the default wait
-    /// loses it.
+    /// Call it after your server has stopped. axum's graceful shutdown waits for open connections, but not
+    /// for a handler whose client has disconnected. This also ends periodic jobs and leaders. Any other job
+    /// that still holds a lock after 10 s (the [`wait`](crate::Builder::wait) setting) loses it.
     pub async fn shutdown(&self) {
         self.engine.shut_down().await;
     }
@@ -203,7 +232,7 @@ impl Locks {
 }
 
 impl Owner {
-    /// An owner that holds nothing yet.
+    /// Makes an owner that holds no locks yet.
     pub fn new(locks: &Locks) -> Self {
         Self::of(locks.engine.clone())
     }

@@ -51,14 +51,15 @@ pub struct Once {
 pub enum OnceError<E> {
     /// This caller ran the work, and the work failed. Nothing was stored.
     Work(E),
-    /// The work was not run by this caller or was stopped, or its result cannot be given.
+    /// The crate could not give a result, as when the wait ran out, Redis was unavailable or the work lost
+    /// its lock.
     Lock(Error),
 }
 
 impl Locks {
     /// Runs some work once for `key`, and gives every caller its result. See [`Once`].
     ///
-    /// A key is made as a lock's name is, but has nothing to do with the lock of that name.
+    /// A key is written like a lock's name, but it is separate from the lock of that name.
     #[track_caller]
     pub fn once(&self, key: impl Into<LockName>) -> Once {
         let key = key.into();
@@ -83,8 +84,8 @@ impl Once {
         self
     }
 
-    /// How long to wait for another caller's run before giving up with [`Error::Busy`]. Without it,
-    /// this waits as [a lock does](crate::Acquire::wait).
+    /// Sets how long to wait for another caller's run before giving up with [`Error::Busy`]. [The
+    /// guide](crate::guide::jobs#run-once) has the defaults.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.request.wait = Some(clamp_duration(wait));
         self
@@ -111,9 +112,9 @@ impl Once {
     ///
     /// # Errors
     ///
-    /// [`OnceError::Work`] if this caller's work failed. Otherwise as for a lock, or
-    /// [`Error::NoResult`] if the work is done but its result was too large, cannot be written as JSON, or does
-    /// not decode as `T`.
+    /// Fails with [`OnceError::Work`] if this caller ran the work and it failed. Otherwise it fails as taking
+    /// a lock does, or with [`Error::NoResult`] if the work is done but its result was too large, cannot be
+    /// written as JSON, or does not decode as `T`.
     pub async fn run<T, E, F>(self, work: impl FnOnce() -> F) -> Result<T, OnceError<E>>
     where
         T: Serialize + DeserializeOwned,
@@ -209,8 +210,8 @@ impl fmt::Debug for Once {
 }
 
 impl<E: From<Error>> OnceError<E> {
-    /// Makes one error of the two, where the work's own error type can stand for both. This keeps an
-    /// error's causes: `.map_err(OnceError::merge)?`.
+    /// Converts this to the work's own error type, if that can be made from an [`Error`]. Write
+    /// `.map_err(OnceError::merge)?` to keep the causes of either error.
     pub fn merge(self) -> E {
         match self {
             Self::Work(error) => error,

@@ -459,9 +459,9 @@ impl Lease {
     fn reason_for_loss(&self, state: &State) -> &'static str {
         let deadline = state.deadline();
         if state.hold_until == Some(deadline) {
-            "it passed the longest hold"
+            "it was held for longer than the maximum hold time, `longest_hold`"
         } else if deadline < state.validity.end {
-            "a replica lacks it, and nothing proves that its master is still master"
+            "a replica of Redis lacks it, and the master could not be confirmed for 3 s"
         } else if self.is_fixed {
             "its fixed lease ended"
         } else {

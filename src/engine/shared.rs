@@ -20,8 +20,8 @@ use crate::name::{LockName, RESERVED};
 use crate::platform;
 use crate::store::{Capabilities, Holder, LeaseSpec, ReconnectEpoch, Store};
 
-const PLAIN_ONLY: &str = "a quorum serves plain locks, jobs and idempotency only: fair, read and write locks, \
-    permits and passes need one record of who waits and who holds, and independent masters each keep their own";
+const PLAIN_ONLY: &str = "a quorum serves plain locks, jobs and idempotency only: for fair, read and write locks, \
+    permits or passes, use one server, Sentinel or Cluster";
 
 pub(crate) struct Engine {
     pub(crate) store: Store,

@@ -15,7 +15,7 @@ use crate::error::Error;
 use crate::name::{LockName, Space};
 use crate::store::{Failure, LockInfo};
 
-const BETWEEN_HOLDERS: &str = "a release or a grant that is on its way";
+const BETWEEN_HOLDERS: &str = "a holder that is just taking or releasing it";
 
 /// Who holds a name and who waits for it, in all processes. See [`Locks::who`](crate::Locks::who).
 ///

@@ -33,12 +33,13 @@ use crate::scope::LayerTerms;
 ///     .route("/cart", put(save).route_layer(LockLayer::new(&locks, "cart:{header.x-cart-id}").no_wait()));
 /// ```
 ///
-/// The inner service never runs without the lock: if it cannot be had, the layer answers with a
-/// [`Rejection`]. If it is lost, the handler is dropped and the answer is 503. If the client
-/// disconnects, a running handler finishes first.
+/// The inner service never runs without the lock: if the lock cannot be taken, the layer answers with a
+/// [`Rejection`]. If the lock is lost, the handler is dropped and the answer is 503. If the client
+/// disconnects, the handler still runs to its end before the lock is released. The
+/// [guide to locks](crate::guide::locks) has the details.
 ///
-/// The layer is always ready, and readies the inner service once it has the lock, so waiters use
-/// none of an inner limit's permits.
+/// The layer's service is always ready, and polls the inner service for readiness only once it has the lock.
+/// So requests that are waiting do not use up a concurrency limit inside this layer.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LockLayer(Arc<Config>);
@@ -48,12 +49,12 @@ impl LockLayer {
     ///
     /// | Placeholder | Filled with |
     /// |---|---|
-    /// | `{id}` | the closure given to [`value`](Self::value), or else the path parameter |
+    /// | `{id}` | the path parameter, unless you have given a closure to [`value`](Self::value) |
     /// | `{header.x-cart-id}`, `{metadata.x-cart-id}` | the header, or gRPC metadata |
     /// | `{query.id}` | the query parameter |
     /// | `{json.from}`, `{json.items.0.id}` | the string or integer in the JSON body |
     ///
-    /// Each value is normalised and escaped as in a [`LockName`]. `{{` and `}}` are braces.
+    /// Each value is normalised and escaped as in a [`LockName`]. Write `{{` and `}}` for literal braces.
     ///
     /// # Panics
     ///
@@ -67,12 +68,12 @@ impl LockLayer {
         )
     }
 
-    /// Names the lock from the matched route and its parameters, whatever the method.
+    /// Names the lock from the matched route and its parameters. All methods of one path share the lock.
     pub fn per_route(locks: &Locks) -> Self {
         Self::named(locks, Some(Naming::PerRoute), Label::fixed("(route)"))
     }
 
-    /// Names the lock with a closure. `None` is answered with 400.
+    /// Names the lock with a closure. If the closure returns `None`, the request gets 400.
     ///
     /// ```
     /// # let locks = axum_lock::Locks::in_memory();
@@ -91,8 +92,11 @@ impl LockLayer {
         Self::named(locks, Some(naming), Label::fixed("(closure)"))
     }
 
-    /// Takes no lock, but lets the handlers below use [`Locked`](crate::Locked), and makes
-    /// [`Locks::lock`] act for the request.
+    /// Makes a layer that takes no lock itself, for handlers that take their own.
+    ///
+    /// A handler needs some layer in order to use [`Locked`](crate::Locked). Under this one, a handler that
+    /// calls [`Locks::lock`] also gets what a layer gives: it waits for at most 10 s, it is stopped if it
+    /// loses the lock, and it runs to its end if its client disconnects.
     pub fn scope(locks: &Locks) -> Self {
         Self::named(locks, None, Label::fixed("(scope)"))
     }
@@ -124,8 +128,8 @@ impl LockLayer {
         }
     }
 
-    /// Takes one more lock, all or nothing with the others. Unlike stacked layers, this cannot
-    /// deadlock with a request that names them in the other order.
+    /// Adds another lock to this layer, which takes either all of its locks or none. Unlike stacked layers,
+    /// this cannot deadlock with a request that names the same locks in the opposite order.
     ///
     /// # Panics
     ///
@@ -170,13 +174,16 @@ impl LockLayer {
         self.with(|config| config.values.push(value))
     }
 
-    /// How long the request waits, in all, for this lock and for those taken below this layer.
+    /// Sets how long a request waits before it gets 409. This one limit covers the layer's lock and all the
+    /// locks that are taken inside the layer. The default is 10 s.
     pub fn wait(self, wait: Duration) -> Self {
         self.with(|config| config.terms.wait = Some(clamp_duration(wait)))
     }
 
-    /// Answers 409 at once if the lock is held. The response waits for the release, so a client is
-    /// never refused because of its own last request.
+    /// Answers 409 at once if someone else holds the lock.
+    ///
+    /// A response is then sent only after its lock has been released, so a client's next request never finds
+    /// the lock of its previous one.
     pub fn no_wait(self) -> Self {
         self.wait(Duration::ZERO)
     }
@@ -204,7 +211,8 @@ impl LockLayer {
         self.with(|config| config.lease = lease)
     }
 
-    /// How long this lock, and those taken below this layer, may be held.
+    /// Sets the maximum hold time for this layer's lock, and for the locks that are taken inside the layer. A
+    /// handler that runs for longer is stopped. The default is 5 minutes.
     pub fn longest_hold(self, longest_hold: Duration) -> Self {
         self.with(|config| config.terms.longest_hold = Some(clamp_duration(longest_hold)))
     }
@@ -218,7 +226,7 @@ impl LockLayer {
         self.with(|config| config.methods = Some(methods))
     }
 
-    /// Takes another kind than [`Kind::Plain`].
+    /// Takes a fair, read or write lock instead of a [plain](Kind::Plain) one.
     ///
     /// # Panics
     ///
@@ -247,8 +255,8 @@ impl LockLayer {
         self.kind(Kind::Permits(limit))
     }
 
-    /// As [`permits`](Self::permits), with a limit that a closure finds for each request. `None` is
-    /// answered with 400.
+    /// Works as [`permits`](Self::permits) does, with a limit that a closure finds for each request. If the
+    /// closure returns `None`, the request gets 400.
     ///
     /// # Panics
     ///
@@ -283,8 +291,8 @@ impl LockLayer {
         })
     }
 
-    /// Lets a request that carries a [`Pass`](crate::Pass) re-enter that hold, here and below.
-    /// Without this the header is ignored.
+    /// Lets a request that carries a [`Pass`](crate::Pass) re-enter its caller's lock, in this layer and
+    /// inside it. Without this, the header is ignored.
     ///
     /// # Panics
     ///
@@ -295,14 +303,14 @@ impl LockLayer {
         self.with(|config| config.accepts_passes = true)
     }
 
-    /// Lets the handler run on when the request loses any of its locks, instead of dropping it.
-    /// Another holder may then be running too: watch [`Guard::lost`](crate::Guard::lost).
+    /// Lets the handler go on when the request loses one of its locks, instead of dropping it. Another holder
+    /// may then be running too, so watch [`Guard::lost`](crate::Guard::lost).
     pub fn continue_if_lost(self) -> Self {
         self.with(|config| config.terms.carry_on = true)
     }
 
-    /// Replaces the response for every [`Rejection`] from this layer, and from the layers,
-    /// extractors and handlers below it that have no hook of their own.
+    /// Replaces the response for each [`Rejection`] with your own. The hook also covers the layers,
+    /// extractors and handlers inside this layer, unless a layer there has its own hook.
     ///
     /// ```
     /// # let locks = axum_lock::Locks::in_memory();

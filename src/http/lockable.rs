@@ -11,8 +11,11 @@ pub(super) const UNNAMED: &str = "%%unnamed";
 /// A value that names the locks needed to handle it. See [`Locked`](crate::Locked).
 ///
 /// Implement [`lock_names`](Self::lock_names) if the value is enough to name them, and otherwise
-/// [`lock_names_in`](Self::lock_names_in). The locks are taken all or nothing, and a value that names
-/// none is answered with 400.
+/// [`lock_names_in`](Self::lock_names_in). Either all of the locks are taken or none. If a value names
+/// no lock, the request gets 400.
+///
+/// It is already implemented for axum's extractors around a `Lockable` value. For the extractors of
+/// axum-extra and axum-valid, enable the feature `axum-extra`, `validator` or `garde`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not say which locks it needs",
     label = "`Locked` needs this to implement `Lockable`",
@@ -20,12 +23,12 @@ pub(super) const UNNAMED: &str = "%%unnamed";
     note = "for a wrapper from axum-extra or axum-valid, enable the `axum-extra`, `validator` or `garde` feature of axum-lock"
 )]
 pub trait Lockable {
-    /// The names, from the value alone.
+    /// Returns the names of the locks, from the value alone.
     fn lock_names(&self) -> impl IntoIterator<Item: Into<LockName>> {
         [UNNAMED]
     }
 
-    /// The names, from the value and the rest of the request: its extensions, its headers and its
+    /// Returns the names, from the value and the rest of the request: its extensions, its headers and its
     /// [path parameters](crate::PathParams).
     ///
     /// ```

@@ -18,11 +18,11 @@ use crate::error::Error;
 use crate::kind::Kind;
 use crate::scope::{Guard, Owner};
 
-/// Extracts `T`, then takes the locks that it names.
+/// An extractor that runs the extractor `T`, and then takes the locks that its value names.
 ///
-/// It needs a [`LockLayer`](crate::LockLayer) above it, if only
-/// [`scope`](crate::LockLayer::scope). That layer keeps the locks until the response has ended,
-/// whatever the handler does with this value.
+/// The route needs a [`LockLayer`](crate::LockLayer) or an [`IdempotencyLayer`](crate::IdempotencyLayer). Use
+/// [`LockLayer::scope`](crate::LockLayer::scope) if it has neither. That layer keeps the locks until the
+/// response has ended, even if the handler drops this value.
 ///
 /// ```
 /// use axum::{Json, Router, routing::post};
@@ -57,7 +57,7 @@ use crate::scope::{Guard, Owner};
 pub struct Locked<T: Lockable>(pub T, pub Guard);
 
 impl<T: Lockable> Locked<T> {
-    /// The fencing token, which is good for each of the names. See [`Guard::fence`].
+    /// The fencing token, which is valid for each of the locks. See [`Guard::fence`].
     pub fn fence(&self) -> i64 {
         self.1.fence()
     }

@@ -71,7 +71,9 @@ impl Naming {
             }
             Self::PerRoute => per_route(sources.parts, sources.max_len),
             Self::Closure(name) => name(sources.parts).ok_or_else(|| {
-                Rejection::BadName("the request lacks what names its lock".to_owned())
+                Rejection::BadName(
+                    "the request lacks a value that the lock's name needs".to_owned(),
+                )
             }),
         }
     }

@@ -14,19 +14,22 @@ use crate::error::Error;
 
 pub(super) const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
 
-/// Why a layer or an extractor answered instead of the handler.
+/// Why a layer or an extractor refused a request.
 ///
-/// As a response it is RFC 9457 problem details, with [`code`](Self::code) as an extra member, or a
-/// gRPC status for a gRPC call. It never shows Redis's errors, addresses or holders. To answer otherwise, use
+/// Its [response](crate::guide::locks#responses) is JSON in the format of RFC 9457 with a
+/// [`code`](Self::code), or a gRPC status for a gRPC call. It never shows Redis's errors, its addresses or a
+/// lock's holders. To answer in your own format, use
 /// [`LockLayer::on_rejection`](crate::LockLayer::on_rejection).
+///
+/// With the feature `tonic`, it converts to `tonic::Status`, and so does [`Error`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Rejection {
     /// The lock was not taken, or was lost.
     Lock(Error),
-    /// What names the lock is absent, empty, ambiguous or too long.
+    /// A value in the lock's name is missing, empty, ambiguous or too long. The text says which.
     BadName(String),
-    /// The application is put together wrongly. The text has the fix.
+    /// The application has a mistake, such as a missing layer. The text says how to fix it.
     Wiring(String),
     /// No route matched the request.
     NoRoute,
@@ -40,7 +43,7 @@ pub enum Rejection {
     BodyBroken,
     /// The idempotency key or the delivery's id is absent or malformed.
     BadKey(String),
-    /// The request has an idempotency key, but no caller to scope it by.
+    /// The request has an idempotency key, but the layer's closure did not find its caller.
     NoCaller,
     /// The idempotency key was used before, with another payload.
     KeyReused,

@@ -14,10 +14,12 @@ use crate::engine::{HoldMeter, Purpose, Release};
 use crate::error::Error;
 use crate::name::{LockName, Space};
 
-/// Holds one or more locks until it is dropped. Dropping queues the release and does not block.
+/// Holds one or more locks until it is dropped. Dropping it sends the release in the background, and does not
+/// block.
 ///
-/// A clone shares the hold, which ends when the last of them is dropped. In a handler under a [`LockLayer`](crate::LockLayer), `Guard` is also an
-/// extractor, which gives a clone of the layer's guard.
+/// A clone shares the same locks, which are released when the last clone is dropped. In a handler under a
+/// [`LockLayer`](crate::LockLayer), `Guard` is also an extractor, which gives you a clone of the layer's
+/// guard.
 #[must_use = "the lock is released when the guard is dropped"]
 pub struct Guard {
     owner: Owner,
@@ -77,17 +79,19 @@ impl Guard {
         Ok(())
     }
 
-    /// The fencing token: greater than that of every earlier holder of this name. Send it with each
-    /// write, and have the storage refuse a token below the last that it saw.
+    /// The [fencing token](crate::guide::concepts#fencing-tokens): a number that is greater than that of
+    /// every earlier holder of this name. Send it with each write, and have your database refuse a token that
+    /// is lower than the last one that it saw.
     ///
-    /// A set has one token, which is good for each of its names. If it has re-entered a name, and the code
-    /// around it goes on writing with its own token, write that name with [`fence_of`](Self::fence_of).
+    /// A guard on several locks has one token, which is valid for each of them. The exception is a name that
+    /// was already held by the code around this guard. If that code goes on writing with its own token
+    /// afterwards, use [`fence_of`](Self::fence_of) for that name.
     pub fn fence(&self) -> i64 {
         self.locks.iter().map(|held| held.fence).max().unwrap_or(0)
     }
 
-    /// The fencing token for one of the guard's names. It differs from [`fence`](Self::fence) only
-    /// for a name that the set re-entered, and is then the token of the guard that was re-entered.
+    /// The fencing token for one of the guard's names, or `None` if it has no such name. It differs from
+    /// [`fence`](Self::fence) only for a name that was re-entered, and is then the outer guard's token.
     pub fn fence_of(&self, name: impl Into<LockName>) -> Option<i64> {
         let name = name.into();
         self.locks
@@ -96,19 +100,21 @@ impl Guard {
             .map(|held| held.fence)
     }
 
-    /// The owner, to take more locks with or to hand to a spawned task.
+    /// The owner of these locks. Give it to a helper or a spawned task, which can then re-enter them with
+    /// [`Owner::lock`].
     pub fn owner(&self) -> &Owner {
         &self.owner
     }
 
-    /// How many guards the owner has on this lock; for a set, on its first name.
+    /// How many guards the owner has on this lock, counting re-entries. If this guard has several locks, it
+    /// counts those on the first.
     pub fn hold_count(&self) -> u32 {
         self.locks
             .first()
             .map_or(0, |held| self.owner.guards_on(held))
     }
 
-    /// Whether any of the locks can no longer be relied on.
+    /// Whether any of the locks has been lost, so that someone else may be about to hold it.
     pub fn is_lost(&self) -> bool {
         let now = Instant::now();
         self.locks.iter().any(|held| held.lease.is_lost(now))
@@ -132,11 +138,12 @@ impl Guard {
         self.owner.wait_for(|| self.is_lost()).await;
     }
 
-    /// Issues a pass with which another service re-enters this guard's locks.
+    /// Makes a [`Pass`] with which another service can re-enter this guard's locks.
     ///
     /// # Errors
     ///
-    /// If the lock is lost, Redis is unavailable, the deployment is a quorum, or this is a permit.
+    /// Fails if the lock is lost, Redis is unavailable, the deployment is a quorum, or the guard holds a
+    /// permit.
     pub async fn pass(&self) -> Result<Pass, Error> {
         let engine = self.owner.engine();
         let entries = self
@@ -146,7 +153,7 @@ impl Guard {
         Ok(Pass::new(try_join_all(entries).await?))
     }
 
-    /// Releases as dropping does, and waits for the first answer from Redis.
+    /// Releases the locks as dropping the guard does, but waits for Redis's answer and says how it went.
     pub async fn release(mut self) -> Release {
         let lost = self.is_lost();
         self.meter.finish(|| lost);

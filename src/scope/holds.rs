@@ -179,7 +179,7 @@ impl Holds {
         };
         if lease.purpose == Purpose::Claim {
             return Err(Error::Unsupported(
-                "this would wait for itself: it is inside a `once` with the same key, or under the same IdempotencyLayer twice",
+                "this call would wait for itself: it is inside a `once` with the same key, or under the same IdempotencyLayer twice",
             ));
         }
         if entrant.is_exclusive && !held_as.is_exclusive() && entrant.reentry != Reentry::Never {

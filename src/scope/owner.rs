@@ -18,10 +18,10 @@ use crate::error::Error;
 use crate::name::LockName;
 use crate::platform::Mutex;
 
-/// Whoever holds locks: a request, or a job. It may take a lock that it holds again, at no round
-/// trip, and the lock is freed when its last guard is dropped.
+/// The request or job on whose behalf locks are held.
 ///
-/// Clones are the same owner, so two tasks with one owner do not exclude each other.
+/// An owner can take a lock that it already holds, at once, and the lock is released when the last of its
+/// guards is dropped. Clones are the same owner, so two tasks with one owner do not exclude each other.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), axum_lock::Error> {

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-/// Lets another service re-enter a hold, through a layer that has
-/// [`accept_passes`](crate::LockLayer::accept_passes). Send it in the [`Pass::HEADER`] header.
+/// A secret with which another service can [re-enter a lock](crate::guide::kinds#re-entry-across-services)
+/// that you hold. Send it in the [`Pass::HEADER`] header. The other service's layer needs
+/// [`accept_passes`](crate::LockLayer::accept_passes).
 ///
-/// It is good until the guard that issued it is released. Whoever has it can enter the lock, so
-/// keep it as a secret. Calls that carry one pass enter one at a time, as the branches of one
-/// request do. So a service that calls a third issues a pass of its own, and does not forward this one.
+/// It is valid until the guard that issued it is released. Calls that carry the same pass enter one at a
+/// time. So a service that calls a third one must send a new pass from its own guard, and not forward this
+/// one.
 ///
 /// ```
 /// use axum::http::Request;

@@ -20,7 +20,7 @@ use crate::store::LockInfo;
 
 type Params = Query<HashMap<String, String>>;
 
-/// A live page, and JSON routes, that show who holds and awaits what in all processes. They show lock
+/// A live [admin page](crate::guide::operations), and JSON routes, that show who holds and awaits what in all processes. They show lock
 /// names, routes and host names, so mount them behind your own authentication.
 ///
 /// | Route | Answer |

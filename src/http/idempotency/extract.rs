@@ -9,8 +9,11 @@ use http::request::Parts;
 use crate::http::Rejection;
 use crate::http::context::Context;
 
-/// Extracts the record's id, the key and the fencing token under which a request is running. Where a
-/// request may have no key, extract `Option<Idempotency>`. It is also among the request's extensions.
+/// An extractor for a handler under [`IdempotencyLayer`](crate::IdempotencyLayer). It gives the request's
+/// key, the id of its record, and a fencing token.
+///
+/// If a request may have no key, extract `Option<Idempotency>`. The value is also among the request's
+/// extensions.
 #[derive(Clone, Debug)]
 pub struct Idempotency {
     pub(super) id: String,
@@ -19,8 +22,8 @@ pub struct Idempotency {
 }
 
 impl Idempotency {
-    /// The record's whole identity, as 64 hexadecimal digits: a hash of the caller or the webhook's
-    /// endpoint, the method, the path and the key. This is what to store under a unique constraint.
+    /// The id of the request's record, to store under a unique constraint. It is 64 hexadecimal digits: a
+    /// hash of the caller or the webhook's endpoint, the method, the path and the key.
     pub fn id(&self) -> &str {
         &self.id
     }
@@ -31,7 +34,7 @@ impl Idempotency {
         &self.key
     }
 
-    /// Greater than the token of every earlier run with this key.
+    /// A fencing token that is greater than that of every earlier run with this key.
     pub fn fence(&self) -> i64 {
         self.fence
     }
@@ -44,7 +47,7 @@ impl<S: Sync> FromRequestParts<S> for Idempotency {
         parts.extensions.get::<Self>().cloned().ok_or_else(|| {
             Context::miswired(
                 &parts.extensions,
-                "this handler extracts Idempotency, but the request has no claim: add an \
+                "this handler extracts Idempotency, but no IdempotencyLayer has handled a key for this request: add an \
                  IdempotencyLayer, or extract Option<Idempotency> if a request may have no key",
             )
         })
@@ -59,7 +62,7 @@ impl<S: Sync> OptionalFromRequestParts<S> for Idempotency {
     }
 }
 
-/// Part of a response that is not to be recorded, so that a retry runs the handler again.
+/// Add this to a response to keep it from being stored, so that a retry runs the handler again.
 ///
 /// ```
 /// use axum::{http::StatusCode, response::IntoResponse};

@@ -23,24 +23,27 @@ use crate::scope::{self, LayerTerms, Progress};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Runs the handler for the first request with a key, and replays its response to the rest.
+/// Runs the handler for the first request with a key, stores its response, and gives that response to every
+/// later request with the same key. See the guides to [idempotency](crate::guide::idempotency) and
+/// [webhooks](crate::guide::webhooks).
 ///
-/// The handler can run again after a crash, a panic, a lost lease or data loss in Redis. To close
-/// that gap, write [`Idempotency::id`](crate::Idempotency::id) under a unique constraint, in the
-/// same transaction as the work.
+/// The handler can run again after a crash, a panic, a lost lease or data loss in Redis. To rule that out,
+/// write [`Idempotency::id`](crate::Idempotency::id) under a unique constraint, in the same transaction as
+/// the work.
 ///
-/// Put it outside any [`LockLayer`](crate::LockLayer), so that a replay takes no lock. Handlers
-/// below it can use [`Locked`](crate::Locked).
+/// Put this layer outside any [`LockLayer`](crate::LockLayer), so that a replay takes no lock. Handlers
+/// inside it can use [`Locked`](crate::Locked).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct IdempotencyLayer(Arc<Config>);
 
 impl IdempotencyLayer {
-    /// For API calls with an `Idempotency-Key` header. `GET` and the other safe methods pass.
+    /// Makes a layer for API calls that have an `Idempotency-Key` header. `GET` and the other safe methods
+    /// need no key, and always reach the handler.
     ///
-    /// `caller` says who is asking, so that nobody is replayed another's response; `None` is
-    /// answered with 400. Take it from authentication that runs outside this layer, because a
-    /// replay skips the handler and its extractors.
+    /// `caller` says who is asking, so that one caller can never get another's response. If it returns
+    /// `None`, the request gets 400. Take the caller from authentication that runs outside this layer,
+    /// because a replay skips the handler and its extractors.
     ///
     /// ```
     /// use axum::{Router, routing::post};
@@ -64,11 +67,14 @@ impl IdempotencyLayer {
         Self::new(locks, policy, Label::fixed("(idempotency)"), DAY)
     }
 
-    /// For a sender's webhook deliveries. The signature is verified first.
+    /// Makes a layer that verifies a sender's webhook deliveries, and runs the handler once for each event.
     ///
-    /// `endpoint` keeps this service's records apart from those of another that gets the same
-    /// events. A duplicate waits for the first delivery, and runs itself if that one did not answer
-    /// 2xx. A delivery goes on when its sender disconnects, and waits up to the longest hold.
+    /// `endpoint` is any name of your choice. It keeps these records apart from those of another service that
+    /// gets the same events. A duplicate waits for the first delivery, for up to the maximum hold time, and
+    /// runs the handler only if the first did not answer with 2xx. A delivery is still handled if its sender
+    /// disconnects.
+    ///
+    /// This needs the feature `webhooks`, which is on by default.
     ///
     /// ```
     /// use axum::{Router, routing::post};
@@ -116,8 +122,8 @@ impl IdempotencyLayer {
         self
     }
 
-    /// How long a duplicate waits for the first request before it gets 409. For a webhook, this is
-    /// also the request's wait for locks below this layer.
+    /// Sets how long a duplicate waits for the first request before it gets 409. By default an API call does
+    /// not wait. For a webhook, this also limits the wait for locks inside this layer.
     pub fn wait(self, wait: Duration) -> Self {
         self.with(|config| {
             config.wait = clamp_duration(wait);
@@ -186,8 +192,8 @@ impl IdempotencyLayer {
     /// that is not, a retry runs the handler again.
     ///
     /// A refusal by one of this crate's layers or extractors is never recorded, and neither is a
-    /// response with [`DoNotRecord`](crate::DoNotRecord). For a gRPC answer, `rule` sees the HTTP twin of
-    /// its status, such as 503 for `UNAVAILABLE`.
+    /// response with [`DoNotRecord`](crate::DoNotRecord). For a gRPC answer, `rule` sees the matching
+    /// HTTP status, such as 503 for `UNAVAILABLE`.
     ///
     /// ```
     /// # let locks = axum_lock::Locks::in_memory();
@@ -202,7 +208,8 @@ impl IdempotencyLayer {
         self.with(|config| config.record_if = Some(Arc::new(rule)))
     }
 
-    /// As [`LockLayer::on_rejection`](crate::LockLayer::on_rejection).
+    /// Replaces the response for each [`Rejection`] with your own, as
+    /// [`LockLayer::on_rejection`](crate::LockLayer::on_rejection) does.
     pub fn on_rejection<R: IntoResponse>(
         self,
         hook: impl Fn(Rejection) -> R + Send + Sync + 'static,

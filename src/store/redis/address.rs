@@ -16,7 +16,9 @@ use crate::error::ConnectError;
 /// | whichever listed node is master | `redis+replicated://h1:p,h2:p/db` |
 /// | a majority of independent masters | `redis+quorum://h1:p,h2:p,h3:p/db` |
 ///
-/// Each takes `user:password@` before the first host, and `rediss` for `redis` to use TLS.
+/// Put `user:password@` before the first host to authenticate, and write `rediss` for `redis` to use TLS.
+/// Sentinel, Cluster and TLS need the features `sentinel`, `cluster` and `tls`. The
+/// [guide to deployments](crate::guide::deployments) has the details.
 #[derive(Clone)]
 pub struct Address(Source);
 

@@ -30,8 +30,8 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Credentials that are used for a minute before the provider is asked again. A server that
-    /// has only a password knows it as that of the user `default`.
+    /// Credentials that are used for a minute before the provider is asked again. For a server that
+    /// has only a password, the user is `default`.
     pub fn new(user: impl Into<String>, password: impl Into<String>) -> Self {
         Self {
             user: user.into(),

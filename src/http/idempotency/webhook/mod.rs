@@ -1,4 +1,7 @@
 //! Webhook senders: how each signs a delivery, and where it puts the delivery's id.
+//!
+//! This module needs the feature `webhooks`, which is on by default. Start with the
+//! [guide to webhooks](crate::guide::webhooks).
 
 mod adyen;
 mod delivery;

@@ -157,7 +157,7 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If the sender is not of [`Sender::new`]'s scheme.
+    /// If the sender does not use an HMAC in a header, as one from [`Sender::new`] does.
     #[track_caller]
     pub fn prefix(mut self, prefix: &'static str) -> Self {
         self.signature("prefix").prefix = prefix;
@@ -178,7 +178,7 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If the sender is not of [`Sender::new`]'s scheme.
+    /// If the sender does not use an HMAC in a header, as one from [`Sender::new`] does.
     #[track_caller]
     pub fn url(mut self, url: &str) -> Result<SenderWithUrl, SecretError> {
         self.signature("url").url = Some(PublicUrl::parse(url)?);
@@ -192,7 +192,7 @@ impl Sender {
     /// # Panics
     ///
     /// If `signed` is malformed, leaves out the body, has `{url}` before [`url`](Self::url) was
-    /// called or lacks it afterwards; or if the sender is not of [`Sender::new`]'s scheme.
+    /// called or lacks it afterwards; or if the sender does not use an HMAC in a header, as one from [`Sender::new`] does.
     #[track_caller]
     pub fn signs(mut self, signed: &str) -> Self {
         let signature = self.signature("signs");
@@ -224,7 +224,7 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// As `signs` does, and if `signed` leaves out the time or a JSON pointer is malformed.
+    /// In the same cases as `signs`, and if `signed` leaves out the time or a JSON pointer is malformed.
     #[track_caller]
     pub fn timestamp(mut self, timestamp: Timestamp, signed: &str) -> Self {
         if let Timestamp::Json(pointer) = timestamp {
@@ -291,21 +291,21 @@ impl Sender {
 pub struct SenderWithUrl(Sender);
 
 impl SenderWithUrl {
-    /// As [`Sender::signs`].
+    /// Sets the signed text, as [`Sender::signs`] does.
     ///
     /// # Panics
     ///
-    /// As that does, and so if `signed` lacks `{url}`.
+    /// In the same cases as that method, which include a `signed` that lacks `{url}`.
     #[track_caller]
     pub fn signs(self, signed: &str) -> Sender {
         self.0.signs(signed)
     }
 
-    /// As [`Sender::timestamp`].
+    /// Sets the timestamp and the signed text, as [`Sender::timestamp`] does.
     ///
     /// # Panics
     ///
-    /// As that does, and so if `signed` lacks `{url}`.
+    /// In the same cases as that method, which include a `signed` that lacks `{url}`.
     #[track_caller]
     pub fn timestamp(self, timestamp: Timestamp, signed: &str) -> Sender {
         self.0.timestamp(timestamp, signed)

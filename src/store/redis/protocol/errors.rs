@@ -73,7 +73,7 @@ pub(crate) fn was_hung_up_on(error: &ConnectError) -> bool {
 /// It quotes nothing of the server's error, which may repeat `HELLO` with its password.
 pub(crate) fn no_resp3(server: &Endpoint) -> ConnectError {
     ConnectError::lasting(format_args!(
-        "{server} does not speak RESP3: it takes Redis 6.0 or later, and no proxy that refuses HELLO 3"
+        "{server} does not speak RESP3: use Redis 6.0 or later, with no proxy that refuses HELLO 3"
     ))
 }
 

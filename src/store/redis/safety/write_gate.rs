@@ -145,7 +145,7 @@ impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Unproven => {
-                "nothing proves that it is master, and another may have been promoted"
+                "nothing proves that it is still the master, and another server may have been promoted"
             }
             Self::RestartPause => "it has just started, and earlier holders get a moment to stop",
             Self::PromotionPause => {
