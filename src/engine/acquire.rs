@@ -44,7 +44,7 @@ impl Engine {
         )?;
         let (mut permit, is_quiet, refusal) = match joined {
             Joined::Admitted {
-                permit,
+                mut permit,
                 is_quiet: false,
             } if policy.shares && !deadline.tries_once => {
                 let reader = Reader {
@@ -55,7 +55,10 @@ impl Engine {
                     policy,
                     taker,
                 };
-                return Box::pin(reader.share(permit)).await;
+                if let Some(grant) = Box::pin(reader.share(&mut permit)).await? {
+                    return Ok(self.start_lease(grant, permit));
+                }
+                (permit, false, None)
             }
             Joined::Admitted { permit, is_quiet } => (permit, is_quiet, None),
             Joined::Queued {

@@ -180,10 +180,10 @@ impl Lease {
         self.state.lock().is_renewing
     }
 
-    /// Whether it has ended, and so have any others that share its serial.
-    pub(super) fn has_ended(&self) -> bool {
-        self.state.lock().phase == Phase::Ended
-            && self.group.as_ref().is_none_or(|group| !group.has_members())
+    /// Whether it has ended, and no other reader relies on `holder`, which is its own or its pass's.
+    pub(super) fn is_done_with(&self, holder: Holder) -> bool {
+        let is_shared = |group: &Arc<ReadGroup>| group.holder == holder && group.has_members();
+        self.state.lock().phase == Phase::Ended && !self.group.as_ref().is_some_and(is_shared)
     }
 
     /// Whether a request holds it, rather than a job.

@@ -18,7 +18,8 @@ use crate::store::{Capabilities, Failure, LeaseSpec, ReleaseMode, Released};
 /// How [`Guard::release`](crate::Guard::release) went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
-    /// The lock was held to the end. It is free now, unless its owner has other guards on it.
+    /// The lock was released, and no loss of it was seen. If the lock stays with this process, as for another
+    /// waiter or another reader, Redis is not asked.
     Released,
     /// The lock had been lost, so someone else may have held it meanwhile.
     Lost,

@@ -91,7 +91,7 @@ impl Engine {
                 matches!(outcome, Ok(Renewal::Restored(_)) | Err(Failure::Unknown(_)));
             then(&lease, outcome);
             if may_have_restored
-                && lease.has_ended()
+                && lease.is_done_with(holder)
                 && let Some(engine) = engine.upgrade()
             {
                 engine.abandon(LeaseSpec {

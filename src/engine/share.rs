@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::fairness::Streak;
 use super::lease::{Grant, Lease};
 use super::policy::Policy;
 use super::queue::{Permit, no_answer};
-use super::readers::{Next, ReadGroup};
+use super::readers::{Next, ReadGroup, STALE_AFTER};
 use super::request::{AcquireError, Deadline, LockRequest, within};
 use super::shared::Engine;
 use super::taker::Taker;
@@ -44,7 +46,11 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    pub(super) async fn share(self, mut permit: Permit<Lease>) -> Result<Arc<Lease>, AcquireError> {
+    /// Returns `None` if the reader has left its group, and must ask for itself.
+    pub(super) async fn share(
+        self,
+        permit: &mut Permit<Lease>,
+    ) -> Result<Option<Grant>, AcquireError> {
         let engine = self.engine;
         let (group, position) = permit.join_readers(|| engine.new_holder());
         let spec = LeaseSpec {
@@ -58,9 +64,11 @@ impl Reader<'_> {
             group: group.clone(),
             spec: Some(spec.clone()),
         };
-        let (number, confirmation) = self.wait(&group, &spec, &mut permit).await?;
+        let Some((number, confirmation)) = self.wait(&group, &spec, permit).await? else {
+            return Ok(None);
+        };
         member.spec = None;
-        let grant = Grant {
+        Ok(Some(Grant {
             spec,
             purpose: self.request.purpose,
             policy: self.policy,
@@ -68,8 +76,7 @@ impl Reader<'_> {
             streak: Streak::of_member(number, position),
             confirmation,
             group: Some(group),
-        };
-        Ok(engine.start_lease(grant, permit))
+        }))
     }
 
     async fn wait(
@@ -77,7 +84,7 @@ impl Reader<'_> {
         group: &Arc<ReadGroup>,
         spec: &LeaseSpec,
         permit: &mut Permit<Lease>,
-    ) -> Result<(u64, Confirmation), AcquireError> {
+    ) -> Result<Option<(u64, Confirmation)>, AcquireError> {
         let Self {
             engine,
             deadline,
@@ -85,9 +92,11 @@ impl Reader<'_> {
             ..
         } = *self;
         loop {
+            engine.check_deadline(deadline)?;
             let changed = group.changed.notified();
             let end = match group.next() {
-                Next::Enter(number, confirmation) => return Ok((number, confirmation)),
+                Next::Enter(number, confirmation) => return Ok(Some((number, confirmation))),
+                Next::Leave => return Ok(None),
                 Next::Ask(asking) => {
                     let waiter = Waiter::new(
                         engine,
@@ -102,7 +111,7 @@ impl Reader<'_> {
                     let (number, confirmation) = Box::pin(waiter.wait(permit, false)).await?;
                     drop(waiter);
                     asking.granted(number, confirmation.clone());
-                    return Ok((number, confirmation));
+                    return Ok(Some((number, confirmation)));
                 }
                 Next::Wait(Some(refusal)) => {
                     permit.report_refusal(&refusal, || taker.starts_waiting(spec.kind, None));
@@ -112,7 +121,10 @@ impl Reader<'_> {
                 // A short wait may end before the store has answered anyone.
                 Next::Wait(None) => deadline.answer_end,
             };
-            if within(end, changed).await.is_none() {
+            let next_look = Instant::now() + STALE_AFTER;
+            if end.is_none_or(|end| next_look < end) {
+                within(Some(next_look), changed).await;
+            } else if within(end, changed).await.is_none() {
                 return Err(group.refusal().unwrap_or_else(no_answer).into());
             }
         }

@@ -319,9 +319,12 @@ impl<'a> Waiter<'a> {
             return store.acquire(spec, line_use);
         };
         let engine = Arc::downgrade(self.engine);
-        store.acquire_shared(spec.clone(), line_use, move || {
+        group.asked();
+        store.acquire_shared(spec.clone(), line_use, move |is_unclaimed_grant| {
+            group.answered();
             // The last member's release may have overtaken this grant.
-            if !group.has_members()
+            if is_unclaimed_grant
+                && !group.has_members()
                 && let Some(engine) = engine.upgrade()
             {
                 engine.abandon(spec);

@@ -134,18 +134,18 @@ impl Store {
     }
 
     /// An acquire for a holder that several callers share. If its reply is dropped, a grant is not
-    /// released as usual, since the others may be relying on it. `unclaimed` is called instead.
+    /// released as usual, since the others may be relying on it. `answered` runs on the store's task after
+    /// every answer, and is told whether that is such an unclaimed grant.
     pub(crate) fn acquire_shared(
         &self,
         lease: LeaseSpec,
         line: LineUse,
-        unclaimed: impl FnOnce() + Send + 'static,
+        answered: impl FnOnce(bool) + Send + 'static,
     ) -> Pending<Attempt> {
         let (sender, receiver) = oneshot::channel();
         let reply = Reply::callback(move |outcome| {
-            if let Err(Ok(Answer::Granted(..))) = sender.send(outcome) {
-                unclaimed();
-            }
+            let undelivered = sender.send(outcome);
+            answered(matches!(undelivered, Err(Ok(Answer::Granted(..)))));
         });
         self.0.submit(lease.command(Op::Acquire(line)), reply);
         Pending {

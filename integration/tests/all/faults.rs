@@ -252,21 +252,3 @@ fn a_guard_can_be_dropped_outside_the_runtime_and_after_it() {
         .unwrap()
         .block_on(until_no_keys(&server));
 }
-
-#[tokio::test]
-async fn a_reader_that_is_cancelled_while_it_asks_for_its_group_does_not_free_the_groups_lock() {
-    let (server, proxy) = proxied().await;
-    let (locks, writer) = (connect(proxy.url()).await, connect(server.url()).await);
-    let read = || locks.lock("x").kind(axum_lock::Kind::Read);
-    let first = read().await.unwrap();
-    proxy.delay(ms(400));
-    let (asker, follower) = (queue(&locks, read()).await, queue(&locks, read()).await);
-    eventually("Redis has granted it", async || {
-        server.run::<u32>("HLEN lock:x") == 3
-    })
-    .await;
-    asker.abort();
-    let _reading = follower.await.unwrap().unwrap();
-    first.release().await;
-    assert_busy(writer.lock("x").no_wait().await);
-}

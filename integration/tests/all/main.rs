@@ -19,6 +19,7 @@ mod order;
 mod page;
 mod partitions;
 mod processes;
+mod readers;
 mod redis;
 mod replicas;
 mod support;
