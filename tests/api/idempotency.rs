@@ -352,3 +352,26 @@ async fn a_handler_that_outlives_a_time_out_is_recorded() {
         (200, true, (1, 1))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_waits_out_a_short_outage_and_gets_503_in_a_long_one() {
+    let (locks, faults) = Locks::builder().in_memory_with_faults();
+    let gate = Gate::opened();
+    let app = Router::new().route("/{id}", gate.handler().layer(api(&locks)));
+    faults.set_down(true);
+    let recover = async {
+        tokio::time::sleep(secs(4)).await;
+        faults.set_down(false);
+    };
+    let (reply, ()) = tokio::join!(app.send(keyed("POST /1", ())), recover);
+    assert_eq!((reply.status, gate.runs()), (200, (1, 1)));
+
+    faults.set_down(true);
+    let start = tokio::time::Instant::now();
+    assert_eq!(app.send(keyed("POST /2", ())).await.status, 503);
+    assert!((secs(10)..secs(11)).contains(&start.elapsed()));
+    tokio::time::sleep(secs(1)).await;
+    let start = tokio::time::Instant::now();
+    assert_eq!(app.send(keyed("POST /3", ())).await.status, 503);
+    assert_eq!((start.elapsed(), gate.runs()), (secs(0), (1, 1)));
+}
