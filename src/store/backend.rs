@@ -16,7 +16,7 @@ use crate::name::LockName;
 /// The most commands that a backend sends to one server at once. It keeps a script call to a few
 /// milliseconds.
 pub(crate) const BATCH_SIZE: usize = 512;
-/// How many full batches may be on their way to one server, and how many that wait for its replicas.
+/// How many full batches may be on their way to one server.
 pub(crate) const BATCHES_IN_FLIGHT: usize = 4;
 
 pub(crate) trait Backend: Send + Sync + 'static {

@@ -6,7 +6,7 @@ use deadpool_redis::redis::{ConnectionInfo, IntoConnectionInfo};
 
 use crate::error::ConnectError;
 
-/// Where Redis is: a URL, or an existing [`deadpool_redis::Config`].
+/// Where Redis is: a URL, or an existing `deadpool_redis::Config`.
 ///
 /// | Deployment | URL |
 /// |---|---|

@@ -13,13 +13,16 @@ use tokio::time::Instant;
 use super::backlog::Backlog;
 use super::standing::{Origin, Standing};
 use crate::error::ConnectError;
+use crate::store::Outcome;
 use crate::store::redis::connect::Connection;
 use crate::store::redis::context::Context;
 use crate::store::redis::endpoint::Endpoint;
 use crate::store::redis::protocol::call::Call;
 use crate::store::redis::protocol::errors;
 use crate::store::redis::protocol::info::ServerInfo;
-use crate::store::{BATCHES_IN_FLIGHT, Outcome};
+
+/// How many batches that wait for replicas may be on their way to one server.
+pub(super) const WAITS_IN_FLIGHT: usize = 4;
 
 /// Whoever gives a node its calls, and takes them back.
 pub(crate) trait Dispatcher: Send + Sync {
@@ -100,7 +103,7 @@ impl Server {
     /// How long a batch waits for replicas. `WAIT` blocks its connection, so all the waits in
     /// flight must fit in one time-out.
     pub(super) fn ack_time(&self) -> Duration {
-        self.context.timeout / (BATCHES_IN_FLIGHT as u32 + 2)
+        self.context.timeout / (WAITS_IN_FLIGHT as u32 + 2)
     }
 
     /// Opens a connection, and asks the server what it is.

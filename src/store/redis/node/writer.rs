@@ -8,9 +8,10 @@ use deadpool_redis::redis::{Pipeline, ServerError, Value};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use tokio::sync::mpsc;
+use tokio::task::unconstrained;
 use tokio::time::Instant;
 
-use super::server::{Dispatcher, Redirect, Server};
+use super::server::{Dispatcher, Redirect, Server, WAITS_IN_FLIGHT};
 use super::standing::Durability;
 use crate::error::{Cause, ConnectError};
 use crate::store::redis::connect::Connection;
@@ -27,9 +28,9 @@ use crate::store::{Answer, BATCH_SIZE, BATCHES_IN_FLIGHT, Busy, Failure, Op, Out
 const MAX_BYTES_IN_FLIGHT: usize = 1 << 20;
 /// A large batch gets the time that it takes at this rate, on top of the usual time-out.
 const SLOWEST_BYTES_PER_SECOND: u32 = 256 * 1024;
-/// Small batches may be more than [`BATCHES_IN_FLIGHT`], so that a caller need not wait a round trip
-/// for room when Redis is far away.
-const MAX_SMALL_BATCHES: usize = 16;
+/// Up to this many batches may be in flight if they are small, so that a caller need not wait a round
+/// trip for room when Redis is far away.
+const MAX_BATCHES: usize = 16;
 /// Under load, a batch with fewer calls than this first lets other tasks add theirs.
 const TINY_BATCH: usize = 32;
 /// From this many calls on, a batch is sent as two halves.
@@ -96,10 +97,9 @@ impl Writer {
 
     fn has_room(&self) -> bool {
         let calls: usize = self.in_flight.iter().map(Batch::len).sum();
-        // Each `WAIT` blocks the connection, and `Server::ack_time` allows for this many of them.
         let waits = self.in_flight.iter().filter(|batch| batch.wait_for > 0);
-        self.in_flight.len() < MAX_SMALL_BATCHES
-            && waits.count() < BATCHES_IN_FLIGHT
+        self.in_flight.len() < MAX_BATCHES
+            && waits.count() < WAITS_IN_FLIGHT
             && calls < BATCHES_IN_FLIGHT * BATCH_SIZE
             && self.bytes_in_flight() < MAX_BYTES_IN_FLIGHT
     }
@@ -125,7 +125,10 @@ impl Writer {
                     .redis
                     .set_response_timeout(self.server.context.timeout + transfer);
                 let sent = Instant::now();
-                replies.push_back(async move { (sent, connection.send(pipeline).await) });
+                // A send that tokio's budget put off could be overtaken by the next batch's.
+                replies.push_back(unconstrained(async move {
+                    (sent, connection.send(pipeline).await)
+                }));
             }
             let takes_more = self.gathered.is_empty() && self.has_room();
             tokio::select! {
@@ -266,12 +269,17 @@ impl Writer {
         }
         for mut group in batch.groups {
             let reply = values.nth(usize::from(group.asking)).unwrap_or_default();
-            if let Value::ServerError(error) = &reply {
-                self.handle_refusal(group.calls, error, packer, dispatcher);
+            if group.is_fetch {
+                match fetch::decode(reply) {
+                    Ok(outcome) => {
+                        steps.extend(group.calls.pop().map(|call| (call, Step::Done(outcome))))
+                    }
+                    Err(error) => self.handle_refusal(group.calls, &error, packer, dispatcher),
+                }
                 continue;
             }
-            if let Some(call) = group.calls.pop_if(|call| fetch::applies(call)) {
-                steps.push((call, Step::Done(fetch::decode(reply))));
+            if let Value::ServerError(error) = &reply {
+                self.handle_refusal(group.calls, error, packer, dispatcher);
                 continue;
             }
             let mut results = Results::new(reply);

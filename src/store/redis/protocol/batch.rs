@@ -40,6 +40,7 @@ pub(crate) fn fitting(calls: &[Call]) -> usize {
 /// The commands of one script call, or one fetch.
 pub(crate) struct Group {
     pub(crate) calls: Vec<Call>,
+    pub(crate) is_fetch: bool,
     /// An `ASKING` comes before it.
     pub(crate) asking: bool,
 }
@@ -132,9 +133,11 @@ impl Packer {
             if asking {
                 pipeline.add_command(redis::cmd("ASKING"));
             }
-            if let [call] = &calls[..]
-                && fetch::applies(call)
-            {
+            let fetch = calls
+                .first()
+                .filter(|call| matches!(call.command.op, Op::Fetch { .. }));
+            let is_fetch = fetch.is_some();
+            if let Some(call) = fetch {
                 pipeline.add_command(fetch::encode(keys, call));
             } else {
                 let header = Header {
@@ -148,7 +151,11 @@ impl Packer {
                 };
                 pipeline.add_command(script::encode(&header, &calls));
             }
-            groups.push(Group { calls, asking });
+            groups.push(Group {
+                calls,
+                is_fetch,
+                asking,
+            });
         }
         if wait_for > 0 {
             pipeline
@@ -199,7 +206,6 @@ impl Packer {
     fn split(&self, keys: &Keys, calls: Vec<Call>) -> Vec<(Option<Slot>, Vec<Call>)> {
         if self.layout == Layout::Whole
             && (1..=BATCH_SIZE).contains(&calls.iter().map(Call::weight).sum())
-            && !calls.iter().any(fetch::applies)
         {
             return vec![(None, calls)];
         }
@@ -208,7 +214,7 @@ impl Packer {
         let mut open: HashMap<Option<Slot>, (usize, usize)> = HashMap::default();
         for call in calls {
             let slot = (self.layout != Layout::Whole).then(|| keys.slot(&call.command.name));
-            let weight = if call.packing == Packing::Shared && !fetch::applies(&call) {
+            let weight = if call.packing == Packing::Shared {
                 call.weight()
             } else {
                 usize::MAX

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use crate::kind::Kind;
-use crate::store::{Command, LineUse, Op, Provisional, ReleaseMode, Reply};
+use crate::store::{BATCH_SIZE, Command, LineUse, Op, Provisional, ReleaseMode, Reply};
 
 /// A larger record travels on a connection of its own, so that it never delays a lock.
 const SMALL_RECORD: usize = 2 * 1024;
@@ -115,6 +115,8 @@ impl Call {
     pub(super) fn weight(&self) -> usize {
         match &self.command.op {
             Op::Record(record) => 2 + record.len() / 1024,
+            // It is sent apart from the script, so it must be alone in its group.
+            Op::Fetch { .. } => BATCH_SIZE + 1,
             // It may have to read a record of any size.
             Op::Claim => 16,
             _ if self.uses_line() => 4,
