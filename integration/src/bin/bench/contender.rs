@@ -97,7 +97,7 @@ impl Client {
                     return Some(());
                 }
                 if action == Action::Run {
-                    return locks.lock(name).run(|_| section).await.ok();
+                    return locks.lock(name).kind(*kind).run(|_| section).await.ok();
                 }
                 let guard = match action {
                     Action::Set(size) => {
@@ -186,18 +186,18 @@ async fn task(client: Client, run: Arc<Run>, id: usize) -> (u64, u64) {
             if inside.is_some_and(|inside| inside.fetch_add(1, SeqCst) >= capacity) {
                 run.faults.fetch_add(1, SeqCst);
             }
+            let mut ended = granted;
             if workload.work_micros > 0 {
                 // tokio's timer rounds up to the next millisecond, which would double the work.
                 let work = Duration::from_micros(workload.work_micros);
                 _ = tokio::task::spawn_blocking(move || std::thread::sleep(work)).await;
-                held += if Instant::now() < run.end {
-                    granted.elapsed().as_nanos() as u64
-                } else {
-                    0
-                };
+                ended = Instant::now();
             }
             inside.inspect(|inside| _ = inside.fetch_sub(1, SeqCst));
-            cycles += u64::from(granted < run.end);
+            if ended < run.end {
+                cycles += 1;
+                held += (ended - granted).as_nanos() as u64;
+            }
         };
         if client
             .cycle(&name, workload.action, section)

@@ -23,6 +23,13 @@ const SECRET: &str = "benchmark";
 #[derive(Deserialize)]
 struct Order {
     shop: u64,
+    items: Vec<Item>,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    sku: String,
+    cents: u64,
 }
 
 impl Lockable for Order {
@@ -85,8 +92,13 @@ impl Endpoint {
         let handler = match route {
             Route::Extracted => {
                 let answer = body.clone();
-                post(async move |_: Locked<Json<Order>>| answer)
-                    .route_layer(LockLayer::scope(locks))
+                post(async move |order: Locked<Json<Order>>| {
+                    for item in &order.items {
+                        std::hint::black_box((&item.sku, item.cents));
+                    }
+                    answer
+                })
+                .route_layer(LockLayer::scope(locks))
             }
             Route::Webhook => {
                 let sender = Sender::github([SECRET]).expect("the secret is not blank");

@@ -1,4 +1,4 @@
-//! The least that a hand-written lock can do: `SET NX PX` and an owner-checked release, pipelined, behind
+//! A minimal hand-written lock: `SET NX PX` and an owner-checked release, pipelined, behind
 //! a mutex for each name in the process. It has no renewal, no fencing, no order and no waking.
 
 use std::collections::HashMap;

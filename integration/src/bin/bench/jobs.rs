@@ -30,6 +30,7 @@ async fn lateness(link: &Proxy, jobs: usize) -> Vec<f64> {
             tokio::spawn(locks.every(("tick", jobs, job), ms(1000)).run(work));
         }
     }
+    drop(sender);
     let mut delays = Vec::new();
     while delays.len() < jobs * setting("BENCH_ROUNDS", 5) as usize {
         delays.push(receiver.recv().await.expect("the jobs run").as_nanos() as f64);
@@ -49,6 +50,7 @@ async fn succession(link: &Proxy) -> f64 {
             std::future::pending::<()>().await;
         }));
     }
+    drop(sender);
     let (leader, _) = receiver.recv().await.expect("one leads");
     // The others take their places in the line.
     tokio::time::sleep(ms(100)).await;

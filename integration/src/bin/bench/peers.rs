@@ -4,7 +4,7 @@ use integration::deployment::Topology;
 
 use crate::runner::{COLUMNS, Runner, cells, heading};
 use crate::sample::{Sample, median};
-use crate::workload::{Peer, Workload};
+use crate::workload::{Action, Peer, Workload};
 
 /// A workload's title, and the median rate of each peer that ran it correctly.
 pub type Row = (String, Vec<(Peer, f64)>);
@@ -26,6 +26,13 @@ pub async fn plain() -> Vec<Row> {
         (
             "256 tasks, distinct names, 1 ms",
             Workload::distinct(256).delayed(),
+        ),
+        (
+            "the same, waiting for each release",
+            Workload {
+                action: Action::Run,
+                ..Workload::distinct(256).delayed()
+            },
         ),
         ("3 × 64 tasks, one name, loopback", Workload::contended(64)),
         (

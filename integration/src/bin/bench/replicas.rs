@@ -42,11 +42,10 @@ pub async fn handlers() {
             let samples = runner.compare(&workload, &PEERS).await;
             let rates = Vec::from_iter(samples.iter().map(|samples| of(samples, Sample::rate)));
             let cell = |(samples, rate): (&Vec<Sample>, &f64)| {
-                format!(
-                    "{} ({})",
-                    count(*rate),
-                    millis(of(samples, |sample| sample.waits[2] as f64))
-                )
+                let longest = millis(of(samples, |sample| sample.waits[2] as f64));
+                let is_correct = samples.iter().all(Sample::is_correct);
+                let note = if is_correct { "" } else { ", with faults" };
+                format!("{} ({longest}){note}", count(*rate))
             };
             let cells = Vec::from_iter(samples.iter().zip(&rates).map(cell)).join(" | ");
             let best = rates[1..4].iter().copied().fold(0.0, f64::max);
