@@ -81,9 +81,10 @@ impl Acquire {
 
     /// Gives up with [`Error::Busy`] after this long.
     ///
-    /// Without this, a request under a layer waits for what is left of its 10 s, and a job that is inside a
-    /// `run` waits for 10 s. Both come from the [`wait`](crate::Builder::wait) setting. Any other caller
-    /// waits until it is cancelled, even through an outage of Redis.
+    /// Without this, a request under a layer waits for what is left of its 10 s. A job waits for 10 s if it
+    /// is inside a `run`, or uses an [`Owner`] that already holds a lock. Those times come from the
+    /// [`wait`](crate::Builder::wait) setting. Any other caller waits until it is cancelled, even through an
+    /// outage of Redis.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.request.wait = Some(clamp_duration(wait));
         self

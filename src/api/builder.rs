@@ -32,7 +32,8 @@ impl Locks {
     }
 
     /// Returns at once, and connects in the background for as long as it takes. Until then the
-    /// [status](Self::status) is not ready and says why, and requests that need a lock get 503.
+    /// [status](Self::status) is not ready and says why. A request that needs a lock waits for Redis for up
+    /// to 10 s, and then gets 503.
     ///
     /// # Errors
     ///

@@ -35,7 +35,7 @@ impl<T> Returns for fn() -> T {
     type Output = T;
 }
 
-/// For work that is an endless loop.
+/// This type is `!`, which is what an endless loop returns.
 impl JobOutcome for <fn() -> ! as Returns>::Output {
     fn failure(self) -> Option<String> {
         self

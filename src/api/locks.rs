@@ -166,9 +166,9 @@ impl Locks {
 
     /// Releases a lock whoever holds it, and returns whether it was held. It does not release permits.
     ///
-    /// The holder is told at once, in whichever process it is, and is stopped. A holder in Java or in release
-    /// 0.1.0 cannot be told. It runs on until its next renewal, and only the fencing token protects you
-    /// meanwhile.
+    /// The holder is told at once, in whichever process it is, and is stopped. A holder that does not get
+    /// that message, such as one in Java or in release 0.1.0, runs on until its next renewal. Only the
+    /// fencing token protects you meanwhile.
     ///
     /// # Errors
     ///

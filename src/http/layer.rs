@@ -95,8 +95,8 @@ impl LockLayer {
     /// Makes a layer that takes no lock itself, for handlers that take their own.
     ///
     /// A handler needs some layer in order to use [`Locked`](crate::Locked). Under this one, a handler that
-    /// calls [`Locks::lock`] also gets what a layer gives: it waits for at most 10 s, it is stopped if it
-    /// loses the lock, and it runs to its end if its client disconnects.
+    /// calls [`Locks::lock`] also gets what a layer gives: it waits for at most 10 s, and it is stopped if it
+    /// loses the lock. If its client disconnects while it holds the lock, it runs to its end.
     pub fn scope(locks: &Locks) -> Self {
         Self::named(locks, None, Label::fixed("(scope)"))
     }

@@ -86,6 +86,17 @@ impl Guard {
     /// A guard on several locks has one token, which is valid for each of them. The exception is a name that
     /// was already held by the code around this guard. If that code goes on writing with its own token
     /// afterwards, use [`fence_of`](Self::fence_of) for that name.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), axum_lock::Error> {
+    /// # let locks = axum_lock::Locks::in_memory();
+    /// let outer = locks.lock("a").await?;
+    /// let both = outer.owner().lock_all(["a", "b"]).await?;
+    /// assert!(both.fence() > outer.fence());
+    /// // A write to `a` with `both.fence()` would make the database refuse `outer`'s later writes.
+    /// assert_eq!(both.fence_of("a"), Some(outer.fence()));
+    /// # Ok(()) }
+    /// ```
     pub fn fence(&self) -> i64 {
         self.locks.iter().map(|held| held.fence).max().unwrap_or(0)
     }

@@ -122,8 +122,8 @@ impl IdempotencyLayer {
         self
     }
 
-    /// Sets how long a duplicate waits for the first request before it gets 409. By default an API call does
-    /// not wait. For a webhook, this also limits the wait for locks inside this layer.
+    /// Sets how long a duplicate waits for the first request before it gets 409. By default, the duplicate of
+    /// an API call does not wait. For a webhook, this also limits the wait for locks inside this layer.
     pub fn wait(self, wait: Duration) -> Self {
         self.with(|config| {
             config.wait = clamp_duration(wait);
@@ -152,7 +152,7 @@ impl IdempotencyLayer {
     }
 
     /// The largest request body, for this layer and the handler. The default is axum's
-    /// [`DefaultBodyLimit`](axum::extract::DefaultBodyLimit) as set outside this layer, but 25 MiB
+    /// `DefaultBodyLimit` as set outside this layer, but 25 MiB
     /// for GitHub.
     pub fn body_limit(self, bytes: usize) -> Self {
         self.with(|config| config.body_limit = Some(bytes))

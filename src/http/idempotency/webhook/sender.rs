@@ -157,7 +157,7 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If the sender does not use an HMAC in a header, as one from [`Sender::new`] does.
+    /// If the sender is not, like those from [`Sender::new`], one with an HMAC in a header.
     #[track_caller]
     pub fn prefix(mut self, prefix: &'static str) -> Self {
         self.signature("prefix").prefix = prefix;
@@ -178,7 +178,7 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If the sender does not use an HMAC in a header, as one from [`Sender::new`] does.
+    /// If the sender is not, like those from [`Sender::new`], one with an HMAC in a header.
     #[track_caller]
     pub fn url(mut self, url: &str) -> Result<SenderWithUrl, SecretError> {
         self.signature("url").url = Some(PublicUrl::parse(url)?);
@@ -192,7 +192,7 @@ impl Sender {
     /// # Panics
     ///
     /// If `signed` is malformed, leaves out the body, has `{url}` before [`url`](Self::url) was
-    /// called or lacks it afterwards; or if the sender does not use an HMAC in a header, as one from [`Sender::new`] does.
+    /// called or lacks it afterwards; or if the sender is not, like those from [`Sender::new`], one with an HMAC in a header.
     #[track_caller]
     pub fn signs(mut self, signed: &str) -> Self {
         let signature = self.signature("signs");
