@@ -157,7 +157,8 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If the sender is not, like those from [`Sender::new`], one with an HMAC in a header.
+    /// If the sender is from [`token`](Self::token), [`from_fn`](Self::from_fn), or the preset for
+    /// Twilio or Adyen. Those have schemes of their own.
     #[track_caller]
     pub fn prefix(mut self, prefix: &'static str) -> Self {
         self.signature("prefix").prefix = prefix;
@@ -178,7 +179,7 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If the sender is not, like those from [`Sender::new`], one with an HMAC in a header.
+    /// For the same senders as [`prefix`](Self::prefix).
     #[track_caller]
     pub fn url(mut self, url: &str) -> Result<SenderWithUrl, SecretError> {
         self.signature("url").url = Some(PublicUrl::parse(url)?);
@@ -191,8 +192,8 @@ impl Sender {
     ///
     /// # Panics
     ///
-    /// If `signed` is malformed, leaves out the body, has `{url}` before [`url`](Self::url) was
-    /// called or lacks it afterwards; or if the sender is not, like those from [`Sender::new`], one with an HMAC in a header.
+    /// If `signed` is malformed or leaves out the body. It must have `{url}` if [`url`](Self::url)
+    /// was called, and not otherwise. It also panics for the same senders as [`prefix`](Self::prefix).
     #[track_caller]
     pub fn signs(mut self, signed: &str) -> Self {
         let signature = self.signature("signs");
