@@ -88,7 +88,7 @@ async fn routes_closures_and_pairs_name_locks() {
     assert_eq!(app.ask("POST /query?ANN").await.text(), "q:ann");
     app.ask("POST /query")
         .await
-        .assert_problem(400, "names its lock");
+        .assert_problem(400, "lacks a value");
 }
 
 #[tokio::test]
