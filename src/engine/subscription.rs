@@ -6,6 +6,8 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use uuid::Uuid;
+
 use crate::name::LockName;
 use crate::platform::Mutex;
 use crate::store::{Holder, Listener, Offer, Signal, Store};
@@ -17,8 +19,10 @@ pub(super) struct Subscription {
     inboxes: Arc<Inboxes>,
 }
 
-#[derive(Default)]
-struct Inboxes(Mutex<State>);
+struct Inboxes {
+    client: Uuid,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -84,8 +88,12 @@ impl State {
 }
 
 impl Listener for Inboxes {
+    fn client(&self) -> Option<Uuid> {
+        Some(self.client)
+    }
+
     fn hear(&self, signal: Signal) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         match signal {
             Signal::Listening => {
                 state.is_listening = true;
@@ -114,8 +122,11 @@ impl Listener for Inboxes {
 }
 
 impl Subscription {
-    pub(super) fn new(store: &Store, name: &LockName) -> Self {
-        let inboxes = Arc::new(Inboxes::default());
+    pub(super) fn new(store: &Store, name: &LockName, client: Uuid) -> Self {
+        let inboxes = Arc::new(Inboxes {
+            client,
+            state: Mutex::default(),
+        });
         store.backend().watch(name, inboxes.clone());
         Self {
             store: store.clone(),
@@ -125,16 +136,16 @@ impl Subscription {
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        self.inboxes.0.lock().is_closed
+        self.inboxes.state.lock().is_closed
     }
 
     pub(super) fn releases(&self) -> u64 {
-        self.inboxes.0.lock().releases
+        self.inboxes.state.lock().releases
     }
 
     /// A new inbox says to ask again, since its waiter may have missed a signal.
     pub(super) fn inbox(&self, holder: Holder, is_exclusive: bool) -> Inbox {
-        let mut state = self.inboxes.0.lock();
+        let mut state = self.inboxes.state.lock();
         let news = state.is_listening.then_some(News::AskAgain);
         state.lane(is_exclusive).insert(
             holder,
@@ -166,7 +177,7 @@ pub(super) struct Inbox {
 
 impl Inbox {
     fn with_mail<T>(&self, action: impl FnOnce(&mut Mail) -> T) -> T {
-        let mut state = self.inboxes.0.lock();
+        let mut state = self.inboxes.state.lock();
         action(
             state
                 .lane(self.is_exclusive)
@@ -185,16 +196,16 @@ impl Inbox {
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        self.inboxes.0.lock().is_closed
+        self.inboxes.state.lock().is_closed
     }
 
     pub(super) fn releases(&self) -> u64 {
-        self.inboxes.0.lock().releases
+        self.inboxes.state.lock().releases
     }
 
     /// Whether no signal can reach the process, and this is the first of its waiters.
     pub(super) fn is_first_and_deaf(&self) -> bool {
-        let mut state = self.inboxes.0.lock();
+        let mut state = self.inboxes.state.lock();
         state.is_deaf() && state.lane(self.is_exclusive).keys().next() == Some(&self.holder)
     }
 
@@ -214,7 +225,7 @@ impl Inbox {
 
 impl Drop for Inbox {
     fn drop(&mut self) {
-        let mut state = self.inboxes.0.lock();
+        let mut state = self.inboxes.state.lock();
         let is_deaf = state.is_deaf();
         let lane = state.lane(self.is_exclusive);
         lane.remove(&self.holder);

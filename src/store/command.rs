@@ -188,7 +188,7 @@ pub(crate) enum Answer {
     },
     NoRoom,
     Mark(u64),
-    /// At least this many processes watch the name.
+    /// At least this many processes watch the name. After an offer it is a guess, and is above one.
     Released {
         listeners: u32,
     },

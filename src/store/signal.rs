@@ -1,6 +1,7 @@
 //! What a store tells the processes that wait for a name. Any signal may be lost, late or repeated.
 
 use smallvec::SmallVec;
+use uuid::Uuid;
 
 use super::command::Holder;
 
@@ -10,6 +11,11 @@ pub(crate) type Signals = SmallVec<[Signal; 1]>;
 pub(crate) trait Listener: Send + Sync {
     /// It may be called under the store's own mutexes, so it must be brief and must not call back.
     fn hear(&self, signal: Signal);
+
+    /// The client whose offers it must hear, if it listens for waiters.
+    fn client(&self) -> Option<Uuid> {
+        None
+    }
 
     /// Takes what a process has [broadcast](super::Backend::broadcast), under the same terms.
     fn receive(&self, _message: &[u8]) {}

@@ -72,7 +72,7 @@ impl<T> Permit<T> {
             let subscription = &mut queue.contest().subscription;
             *subscription = None;
             subscription
-                .insert(Subscription::new(store, &self.name))
+                .insert(Subscription::new(store, &self.name, holder.client))
                 .inbox(holder, is_exclusive)
         })
     }

@@ -14,6 +14,7 @@ use deadpool_redis::redis::{self, PushInfo, PushKind, RedisResult, Value};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
+use uuid::Uuid;
 
 use super::server::Server;
 use super::standing::Origin;
@@ -51,8 +52,17 @@ struct Wanted {
 
 struct Watcher {
     listener: Arc<dyn Listener>,
-    /// Whether the channels fall in the lock's slot, as sharded pub/sub needs.
+    channels: Channels,
+}
+
+/// Which channels a name has besides the usual three.
+#[derive(Clone, Copy)]
+struct Channels {
+    /// Whether Redisson's two fall in the lock's slot. Then they are also subscribed to in the sharded
+    /// flavour, which Java uses on a cluster.
     shardable: bool,
+    /// The client that has a channel of its own for offers.
+    offers_to: Option<Uuid>,
 }
 
 impl Subscriber {
@@ -75,14 +85,14 @@ impl Subscriber {
             && CHANNELS
                 .iter()
                 .all(|channel| Slot::for_key([channel, &*tagged].concat()) == keys.slot(name));
+        let channels = Channels {
+            shardable,
+            offers_to: listener.client(),
+        };
         let mut wanted = self.shared.wanted.lock();
-        wanted.listeners.insert(
-            tagged.clone(),
-            Watcher {
-                listener,
-                shardable,
-            },
-        );
+        wanted
+            .listeners
+            .insert(tagged.clone(), Watcher { listener, channels });
         wanted.changed.insert(tagged);
         self.shared.changed.notify_one();
     }
@@ -211,10 +221,10 @@ impl Shared {
                         in_place.push(watcher.listener.clone());
                         if link
                             .subscribed
-                            .insert(tagged.clone(), watcher.shardable)
+                            .insert(tagged.clone(), watcher.channels)
                             .is_none()
                         {
-                            add.push((tagged, watcher.shardable));
+                            add.push((tagged, watcher.channels));
                         }
                     }
                     None => remove.extend(link.subscribed.remove_entry(&tagged)),
@@ -272,42 +282,44 @@ fn read_message<'a>(channel: &'a [u8], message: &[u8]) -> Option<(&'a str, Signa
             .find_map(|start| channel.strip_prefix(start))?;
         return matches!(message, "0" | "1").then_some((tagged, Signal::Released));
     };
-    let signal = match message.split_once(' ')? {
-        ("readers", "") => Signal::ReadersMayEnter { below: u64::MAX },
-        ("readers", below) => Signal::ReadersMayEnter {
-            below: below.parse().ok()?,
-        },
+    match message.split_once(' ')? {
+        ("readers", "") => Some((tagged, Signal::ReadersMayEnter { below: u64::MAX })),
+        ("readers", below) => {
+            let below = below.parse().ok()?;
+            Some((tagged, Signal::ReadersMayEnter { below }))
+        }
         (holder, numbers) => {
+            let (_client, tagged) = tagged.split_once(':')?;
             let (place, grant) = numbers.split_once(' ')?;
-            Signal::Offered(Offer {
+            let offer = Offer {
                 holder: Holder::parse(holder)?,
                 place: place.parse().ok()?,
                 grant: grant.parse().ok()?,
-            })
+            };
+            Some((tagged, Signal::Offered(offer)))
         }
-    };
-    Some((tagged, signal))
+    }
 }
 
 struct Subscriptions {
     connection: Connection,
-    /// With whether each is also subscribed in the sharded flavour, which Java uses on a cluster.
-    subscribed: HashMap<String, bool>,
+    subscribed: HashMap<String, Channels>,
     /// False once the server has shown that it lacks sharded pub/sub, or forbids it.
     sharded: bool,
 }
 
 impl Subscriptions {
-    async fn change(&mut self, names: &[(String, bool)], subscribe: bool) -> RedisResult<()> {
+    async fn change(&mut self, names: &[(String, Channels)], subscribe: bool) -> RedisResult<()> {
         if names.is_empty() {
             return Ok(());
         }
         let channels = |tagged: &str| CHANNELS.map(|start| [start, tagged].concat());
         // In one command, because the script compares these channels' counts of listeners.
         let mut plain = Vec::new();
-        for (tagged, _) in names {
+        for (tagged, Channels { offers_to, .. }) in names {
             plain.extend(channels(tagged));
             plain.push([LINE_CHANNEL, tagged].concat());
+            plain.extend(offers_to.map(|client| format!("{LINE_CHANNEL}{client}:{tagged}")));
         }
         if subscribe {
             self.connection.redis.subscribe(plain).await?;
@@ -318,7 +330,7 @@ impl Subscriptions {
         let mut sharded = redis::pipe();
         let shardable = names
             .iter()
-            .filter(|(_, shardable)| *shardable && self.sharded);
+            .filter(|(_, channels)| channels.shardable && self.sharded);
         for channel in shardable.flat_map(|(tagged, _)| channels(tagged)) {
             sharded
                 .cmd(if subscribe {

@@ -1,4 +1,4 @@
--- Messages. Redisson's two channels carry only integers, and this crate's own carries the line's news.
+-- Messages. Redisson's two channels carry only integers, and this crate's own carry the line's news.
 -- keys.rs spells the same channels for the subscriber.
 
 local function Channels()
@@ -22,5 +22,15 @@ local function Channels()
     return tonumber(try('PUBLISH', 'redisson_lock__channel:%%' .. tagged(key), message)) or 0
   end
 
-  return { publish = publish, tell_line = tell_line }
+  -- Tells a waiter that the lock has been passed to it. Only its own process hears this, so a hand-over
+  -- costs the same however many wait. It returns a count of listeners that makes the releasing process
+  -- expect more waiters, since there may be.
+  local function tell_heir(key, field, place, grant)
+    local client = string.match(field, '^[^:]*')
+    try('PUBLISH', 'redisson_lock__channel:%%' .. client .. ':' .. tagged(key),
+      field .. ' ' .. integer(place) .. ' ' .. integer(grant))
+    return 2
+  end
+
+  return { publish = publish, tell_line = tell_line, tell_heir = tell_heir }
 end

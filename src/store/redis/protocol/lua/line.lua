@@ -63,7 +63,7 @@ local function Line()
   end
 
   -- Passes a free lock to a waiter who is not a reader, until its place would have lapsed, and tells
-  -- it so. Returns how many processes listen, or nothing if the lock cannot be passed to this waiter.
+  -- it so. Returns a count of listeners, or nothing if the lock cannot be passed to this waiter.
   local function offer(key, kind, heir)
     local field, letter, ttl = string.match(heir.member, '^(.*):(%a)(%d+)$')
     local life = field and math.min(millis_until(heir.lapses), tonumber(ttl))
@@ -76,7 +76,7 @@ local function Line()
     local due, line = line_keys(kind)
     call('ZREM', due, heir.member)
     call('ZREM', line, heir.member)
-    return use(Channels).tell_line(key, field .. ' ' .. integer(heir.number) .. ' ' .. integer(grant))
+    return use(Channels).tell_heir(key, field, heir.number, grant)
   end
 
   return {

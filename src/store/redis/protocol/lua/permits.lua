@@ -70,7 +70,7 @@ local function Permits()
       local field, grant = string.match(head.member, '^(.*):'), reserve(counter, top) + 1
       give_permit(key, field, life)
       use(Line).leave_line(head.member, PERMIT)
-      listeners = use(Channels).tell_line(key, field .. ' ' .. integer(head.number) .. ' ' .. integer(grant))
+      listeners = use(Channels).tell_heir(key, field, head.number, grant)
       if limit == freed then
         return nil, listeners
       end
