@@ -79,16 +79,19 @@ impl Runner {
         assert!(
             sample.is_correct()
                 || !matches!(peer, Peer::Ours | Peer::Unacknowledged | Peer::Embedded),
-            "a fault, or a key left"
+            "{peer} had {} faults, and left {} keys",
+            sample.faults,
+            sample.keys_left
         );
         sample
     }
 
-    /// Empties Redis, and returns how many lock keys were still there after a moment.
+    /// Empties Redis, and returns how many lock keys were still there after a second. That is enough
+    /// for the key that times Java's turns on a cluster, which outlives its line by 800 ms.
     pub async fn sweep(&self) -> usize {
         let start = Instant::now();
         let mut left = self.deployment.lock_keys().len();
-        while left > 0 && start.elapsed() < ms(500) {
+        while left > 0 && start.elapsed() < ms(1000) {
             tokio::time::sleep(ms(20)).await;
             left = self.deployment.lock_keys().len();
         }
