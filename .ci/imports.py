@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-Module = tuple[str, ...]
+type Module = tuple[str, ...]
 
 SOURCE = Path(__file__).parent.parent / "src"
 # From the top down. A module that is not listed is below them all.

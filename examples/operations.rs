@@ -43,7 +43,7 @@ async fn ready(State(locks): State<Locks>) -> Result<(), axum_lock::Error> {
 fn routes(locks: &Locks) -> Router {
     let lock = |template: &str| LockLayer::new(locks, template);
     let idempotent =
-        IdempotencyLayer::api(locks, |_| Some("demo")).keep_for(Duration::from_secs(60));
+        IdempotencyLayer::api(locks, |_| Some("demo")).keep_for(Duration::from_mins(1));
     Router::new()
         .route(
             "/accounts/{id}/withdraw",

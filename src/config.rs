@@ -21,7 +21,7 @@ impl Default for Settings {
         Self {
             lease: Duration::from_secs(30),
             wait: Duration::from_secs(10),
-            longest_hold: Duration::from_secs(5 * 60),
+            longest_hold: Duration::from_mins(5),
             max_name_len: 512,
             max_names: 64,
             max_waiters: 10_000,

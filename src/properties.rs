@@ -37,8 +37,8 @@ pub fn signature(input: &[u8]) {
 pub fn record(input: &[u8]) {
     record::check(input);
     let mut changed = record::SAMPLE.to_vec();
-    for pair in input.chunks_exact(2) {
-        changed[usize::from(pair[0]) % record::SAMPLE.len()] = pair[1];
+    for &[position, byte] in input.as_chunks().0 {
+        changed[usize::from(position) % record::SAMPLE.len()] = byte;
     }
     record::check(&changed);
 }

@@ -1,4 +1,4 @@
-//! The Redisson peer in `java/Peer.java`, which takes one command a line.
+//! The Redisson peer in `java/axumlock/Peer.java`, which takes one command a line.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{ChildStdin, Command, Stdio};
@@ -33,18 +33,18 @@ fn build() {
         );
     };
     if !std::path::Path::new(FOLDER)
-        .join("target/dependency/redisson-4.8.0.jar")
+        .join("target/dependency/redisson-4.9.0.jar")
         .exists()
     {
         run(
             "mvn",
-            "-B -q dependency:copy-dependencies -DincludeScope=runtime",
+            "-B -q validate dependency:copy-dependencies -DincludeScope=runtime",
         );
     }
     run(
         "javac",
         &format!(
-            "-Xlint:all,-classfile,-path -Werror -cp {CLASS_PATH} -d target/classes Peer.java Load.java"
+            "--release 25 -Xlint:all,-classfile,-path -Werror -cp {CLASS_PATH} -d target/classes axumlock/Peer.java axumlock/Load.java"
         ),
     );
 }
@@ -60,7 +60,7 @@ impl Java {
                 "-XX:+UseParallelGC",
                 "-cp",
                 CLASS_PATH,
-                "Peer",
+                "axumlock.Peer",
                 &url,
                 sharded,
             ])

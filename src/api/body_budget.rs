@@ -60,11 +60,7 @@ impl Charge {
             return true;
         }
         let raise = |used: usize| self.total_with(bytes, used);
-        let fits = self
-            .budget
-            .used
-            .fetch_update(Relaxed, Relaxed, raise)
-            .is_ok();
+        let fits = self.budget.used.try_update(Relaxed, Relaxed, raise).is_ok();
         if fits {
             self.bytes = bytes;
         }

@@ -25,7 +25,7 @@ use crate::scope::{self, Guard};
 use crate::store::Pending;
 
 /// A long sleep looks at the clock this often, since the clock may be set meanwhile.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+const LONGEST_SLEEP: Duration = Duration::from_mins(1);
 /// Each replica says this often that it is up.
 const HEARTBEAT: Duration = Duration::from_secs(30);
 /// If no replica has been up for longer than this, the ticks of that time are skipped. A restart is shorter.
@@ -49,7 +49,7 @@ const MARK_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 /// # async fn pay_interest(_: SystemTime) -> std::io::Result<()> { Ok(()) }
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let locks = axum_lock::Locks::in_memory();
-/// let hour = Duration::from_secs(60 * 60);
+/// let hour = Duration::from_hours(1);
 /// let nightly = locks.every("interest", 24 * hour).offset(2 * hour);
 /// let job = tokio::spawn(nightly.run(async |tick| pay_interest(tick.scheduled()).await));
 /// // Serve requests, and then:

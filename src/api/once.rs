@@ -32,7 +32,7 @@ const NOT_KEPT: u8 = b'0';
 /// # let (locks, user) = (axum_lock::Locks::in_memory(), 7);
 /// let token: String = locks
 ///     .once(("refresh", user))
-///     .keep_for(Duration::from_secs(60))
+///     .keep_for(Duration::from_mins(1))
 ///     .run(async || refresh(user).await)
 ///     .await?;
 /// # Ok(()) }
@@ -70,7 +70,7 @@ impl Locks {
             engine: self.engine.clone(),
             key,
             request,
-            keep: Duration::from_secs(24 * 60 * 60),
+            keep: Duration::from_hours(24),
             result_limit: 1 << 20,
         }
     }

@@ -23,7 +23,7 @@ const MIN_ANSWER_TIME: Duration = Duration::from_millis(250);
 #[derive(Debug)]
 pub(crate) struct LockRequest {
     /// Distinct and in key order, which is what keeps overlapping sets from deadlocking.
-    pub(crate) names: SmallVec<[LockName; 1]>,
+    pub(crate) names: SmallVec<LockName, 1>,
     /// Where the name that was given first is.
     pub(crate) first: usize,
     pub(crate) kind: Kind,
@@ -44,7 +44,7 @@ impl LockRequest {
         names: impl IntoIterator<Item: Into<LockName>>,
         label: Label,
     ) -> Self {
-        let mut sorted: SmallVec<[LockName; 1]> = SmallVec::new();
+        let mut sorted: SmallVec<LockName, 1> = SmallVec::new();
         let mut first = 0;
         for name in names.into_iter().map(Into::into) {
             if let Err(at) = sorted.binary_search(&name) {

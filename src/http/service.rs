@@ -177,7 +177,7 @@ impl Config {
             values: &self.values,
             max_len: self.locks.max_name_len(),
         };
-        let names: Result<SmallVec<[_; 2]>, _> = self
+        let names: Result<SmallVec<_, 2>, _> = self
             .namings
             .iter()
             .map(|naming| naming.name(&mut sources))

@@ -23,7 +23,7 @@ tokio::task_local! {
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
-pub(crate) type Guards = SmallVec<[Guard; 1]>;
+pub(crate) type Guards = SmallVec<Guard, 1>;
 
 /// What a layer sets. The rest is as in the layer around it, or as in the `Locks`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,7 +55,7 @@ struct Kept {
     guards: Guards,
     /// The names that code inside this scope re-enters. They stay when the guards move on, to a
     /// response's body or to a detached task.
-    names: SmallVec<[LockName; 1]>,
+    names: SmallVec<LockName, 1>,
     /// It is a `run` that only reads. Its siblings may be reading beside it, whatever the lease is.
     only_reads: bool,
 }

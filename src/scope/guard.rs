@@ -24,13 +24,13 @@ use crate::name::{LockName, Space};
 pub struct Guard {
     owner: Owner,
     /// The first is the name that was given first.
-    pub(super) locks: SmallVec<[HeldLock; 1]>,
+    pub(super) locks: SmallVec<HeldLock, 1>,
     pub(super) meter: HoldMeter,
 }
 
 impl Guard {
     /// The owner must already count `locks`.
-    pub(super) fn new(owner: &Owner, locks: SmallVec<[HeldLock; 1]>) -> Self {
+    pub(super) fn new(owner: &Owner, locks: SmallVec<HeldLock, 1>) -> Self {
         Self {
             owner: owner.clone(),
             locks,
@@ -173,7 +173,7 @@ impl Guard {
             self.owner.leave(&held, Some(report));
             heard
         };
-        let reports: SmallVec<[_; 1]> = self.locks.drain(..).map(leave).collect();
+        let reports: SmallVec<_, 1> = self.locks.drain(..).map(leave).collect();
         let mut worst = if lost {
             Release::Lost
         } else {

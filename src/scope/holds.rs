@@ -49,7 +49,7 @@ impl Entrant {
 
 /// Sorted by name.
 #[derive(Default)]
-pub(super) struct Holds(SmallVec<[Hold; 1]>);
+pub(super) struct Holds(SmallVec<Hold, 1>);
 
 struct Hold {
     name: LockName,
@@ -221,7 +221,7 @@ impl Holds {
     }
 
     /// One more share of everything that is held.
-    pub(super) fn share_all(&mut self) -> SmallVec<[HeldLock; 1]> {
+    pub(super) fn share_all(&mut self) -> SmallVec<HeldLock, 1> {
         let share = |hold: &mut Hold| {
             let lease = hold.lease.clone()?;
             let is_exclusive = hold.exclusive_guards > 0;

@@ -176,7 +176,7 @@ impl Owner {
         self.0.holds.lock().share(held);
     }
 
-    pub(super) fn share_all(&self) -> SmallVec<[HeldLock; 1]> {
+    pub(super) fn share_all(&self) -> SmallVec<HeldLock, 1> {
         self.0.holds.lock().share_all()
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesOrdered;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
@@ -357,7 +357,7 @@ impl<'a> Taking<'a> {
                 }
             }
         };
-        Ok(Guard::new(owner, smallvec![held]))
+        Ok(Guard::new(owner, SmallVec::from([held])))
     }
 
     /// Waits until no other branch of the owner is in the way.

@@ -219,7 +219,7 @@ impl Caller {
         let patience = if fastrand::bool() {
             millis(0..40)
         } else {
-            Duration::from_secs(60)
+            Duration::from_mins(1)
         };
         _ = timeout(patience, service.oneshot(Request::new(Body::empty()))).await;
         self.checker.stops_asking(ask);

@@ -81,7 +81,7 @@ async fn run() -> Report {
     // A caller is one task, so a long wait must not be taken for a wait for itself.
     let settings = Settings {
         lease,
-        wait: Duration::from_secs(60),
+        wait: Duration::from_mins(1),
         ..Settings::default()
     };
     let fault_rate = if has_faults {
@@ -157,7 +157,7 @@ async fn run() -> Report {
     }
 
     for (id, caller) in callers.into_iter().filter(|(id, _)| !crashed.contains(id)) {
-        let ended = timeout(Duration::from_secs(600), caller).await;
+        let ended = timeout(Duration::from_mins(10), caller).await;
         checker.require(
             matches!(ended, Ok(Ok(()))),
             format_args!("a caller of process {id} did not end"),

@@ -6,7 +6,7 @@ use uuid::Uuid;
 use super::command::Holder;
 
 /// What one command gives rise to.
-pub(crate) type Signals = SmallVec<[Signal; 1]>;
+pub(crate) type Signals = SmallVec<Signal, 1>;
 
 pub(crate) trait Listener: Send + Sync {
     /// It may be called under the store's own mutexes, so it must be brief and must not call back.

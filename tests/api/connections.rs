@@ -115,7 +115,7 @@ async fn a_websocket_holds_the_lock_only_if_it_takes_the_guard() {
 #[tokio::test]
 async fn a_waiter_with_a_large_body_leaves_when_its_client_disconnects() {
     let (locks, gate) = (Locks::in_memory(), Gate::opened());
-    let layer = LockLayer::new(&locks, "res").wait(Duration::from_secs(600));
+    let layer = LockLayer::new(&locks, "res").wait(Duration::from_mins(10));
     let address = serve(Router::new().route("/", gate.handler().layer(layer))).await;
     let _held = locks.lock("res").await.unwrap();
     let mut stream = TcpStream::connect(address).await.unwrap();

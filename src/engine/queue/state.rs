@@ -24,7 +24,7 @@ pub(super) enum Admission<T> {
 pub(in crate::engine) struct Queue<T> {
     /// Each permit is counted in exactly one of these three.
     pub(super) asking: u32,
-    pub(super) leases: SmallVec<[Arc<T>; 1]>,
+    pub(super) leases: SmallVec<Arc<T>, 1>,
     pub(super) releasing: u32,
     /// One permit has the turn. Nobody is queued unless this is set.
     pub(super) is_turn_taken: bool,

@@ -21,7 +21,7 @@ use crate::http::rejection::Hook;
 use crate::name::{Space, unquote};
 use crate::scope::{self, LayerTerms, Progress};
 
-const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const DAY: Duration = Duration::from_hours(24);
 
 /// Runs the handler for the first request with a key, stores its response, and gives that response to every
 /// later request with the same key. See the guides to [idempotency](crate::guide::idempotency) and

@@ -132,7 +132,7 @@ async fn compare(redis: &dyn Backend, seed: u64) -> Result<(), String> {
             name: name.as_str().into(),
             holder: *holder,
             kind: *kind,
-            ttl: Duration::from_secs(60),
+            ttl: Duration::from_mins(1),
         };
         let mut commands = vec![command.clone()];
         commands.extend((!is_claim).then(|| command.with(Op::Inspect)));

@@ -12,7 +12,7 @@ pub(super) struct Lock {
     /// A fair lock is stored as a plain one.
     pub(super) kind: Kind,
     /// When each holder's lease ends, sorted by holder.
-    holders: SmallVec<[(Holder, Instant); 1]>,
+    holders: SmallVec<(Holder, Instant), 1>,
     /// The latest end that any holder has had. The lock lasts until then unless all are released.
     pub(super) end: Instant,
 }

@@ -36,7 +36,7 @@ impl Credentials {
         Self {
             user: user.into(),
             password: password.into(),
-            refresh_after: Duration::from_secs(60),
+            refresh_after: Duration::from_mins(1),
         }
     }
 
@@ -44,7 +44,7 @@ impl Credentials {
     /// kept between a second and a day.
     #[must_use]
     pub fn refresh_after(self, time: Duration) -> Self {
-        let refresh_after = time.clamp(Duration::from_secs(1), Duration::from_secs(24 * 60 * 60));
+        let refresh_after = time.clamp(Duration::from_secs(1), Duration::from_hours(24));
         Self {
             refresh_after,
             ..self

@@ -17,7 +17,7 @@ use super::signature::Signature;
 use super::twilio::Twilio;
 use super::url::PublicUrl;
 
-pub(super) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+pub(super) const DAY: Duration = Duration::from_hours(24);
 
 type VerifyFn = dyn Fn(&Delivery<'_>) -> Result<(), BoxError> + Send + Sync;
 

@@ -11,7 +11,7 @@ use super::delivery::Delivery;
 use super::format::{Encoding, Signed, Timestamp};
 use super::url::PublicUrl;
 
-const TOLERANCE: Duration = Duration::from_secs(5 * 60);
+const TOLERANCE: Duration = Duration::from_mins(5);
 pub(super) const MISMATCH: &str = "the signature does not match";
 
 #[derive(Clone)]

@@ -17,7 +17,7 @@ use crate::store::{Command, Op, Reply};
 /// likeliest to have reached whichever replica is promoted.
 const MAX_BYTES: usize = 16 << 20;
 /// A record's own time is far longer than any failover.
-const LONGEST_KEPT: Duration = Duration::from_secs(5 * 60);
+const LONGEST_KEPT: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
 pub(super) struct Backlog {

@@ -159,9 +159,10 @@ fn read_range(entry: &[Value], asked: &Endpoint) -> Option<(String, Shard)> {
         return None;
     };
     let (master, id) = node(master)?;
+    let range = slot(start)?..=slot(end)?;
     let shard = Shard {
         master,
-        slots: vec![slot(start)?..=slot(end)?],
+        slots: vec![range],
         replicas: replicas
             .iter()
             .filter_map(node)

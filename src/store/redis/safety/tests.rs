@@ -123,10 +123,10 @@ fn under_sentinels(view: &str) -> Option<usize> {
 fn in_cluster(view: &str) -> Option<usize> {
     let now = Instant::now();
     let shard = |index: usize| {
-        let slot = index as u16;
+        let range = index as u16..=index as u16;
         let shard = cluster::Shard {
             master: node(index),
-            slots: vec![slot..=slot],
+            slots: vec![range],
             replicas: Vec::new(),
             known_replicas: 1,
         };
@@ -325,7 +325,7 @@ fn a_witness_that_is_gone_does_not_outrank_a_rebuilt_deployment() {
 
 #[test]
 fn the_gate_follows_replicas_proof_and_pauses() {
-    let now = Instant::now() + Duration::from_secs(60);
+    let now = Instant::now() + Duration::from_mins(1);
     let (fresh, lapsed) = (Some(now - PROOF_LIFE / 2), Some(now - PROOF_LIFE));
     let (later, clean) = (now + Duration::from_millis(1), Start::Clean);
     let unproven = Start::Unproven {

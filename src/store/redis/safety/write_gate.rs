@@ -34,7 +34,7 @@ pub(crate) const REDIAL_EVERY: Duration = Duration::from_secs(1);
 pub(crate) const CLAIM_LIFE: Duration = Duration::from_secs(1);
 /// A replica that has left still counts for this long as one that could be promoted, even if no
 /// authority knows of it.
-pub(crate) const REPLICA_MEMORY: Duration = Duration::from_secs(10 * 60);
+pub(crate) const REPLICA_MEMORY: Duration = Duration::from_mins(10);
 
 const _: () = {
     assert!(PROOF_LIFE.as_millis() < PROMOTION_PAUSE.as_millis());

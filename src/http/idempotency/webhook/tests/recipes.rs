@@ -73,12 +73,12 @@ pub(super) fn mailgun(signing_key: &str) -> Result<Sender, BoxError> {
     let key = Hmac::<Sha256>::new_from_slice(clean_secret(signing_key)?.as_bytes())?;
     let sender = Sender::from_fn(DeliveryId::json("/event-data/id"), move |delivery| {
         let time = delivery.json("/signature/timestamp")?;
-        delivery.check_time(&time, Duration::from_secs(15 * 60))?;
+        delivery.check_time(&time, Duration::from_mins(15))?;
         let signed = time + &delivery.json("/signature/token")?;
         let signature = hex::decode(delivery.json("/signature/signature")?)?;
         Ok(key.clone().chain_update(signed).verify_slice(&signature)?)
     });
-    Ok(sender.keep_for(Duration::from_secs(24 * 60 * 60)))
+    Ok(sender.keep_for(Duration::from_hours(24)))
 }
 
 pub(super) fn meta(app_secret: &str) -> Result<Sender, SecretError> {

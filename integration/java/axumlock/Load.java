@@ -1,3 +1,5 @@
+package axumlock;
+
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -93,8 +95,8 @@ final class Load {
     private CompletionStage<Void> underLock(String name, long start) {
       RLock lock = Peer.lock(client, kind, name);
       return lock.lockAsync(30, TimeUnit.SECONDS, owner)
-          .thenCompose(granted -> hold(start))
-          .thenCompose(held -> lock.unlockAsync(owner));
+          .thenCompose(_ -> hold(start))
+          .thenCompose(_ -> lock.unlockAsync(owner));
     }
 
     /** A task keeps one semaphore, so that only its first cycle pays for setting the limit. */
@@ -105,8 +107,8 @@ final class Load {
         ready = semaphore.trySetPermitsAsync(PERMITS);
       }
       return ready
-          .thenCompose(set -> semaphore.acquireAsync(30, TimeUnit.SECONDS))
-          .thenCompose(permit -> hold(start).thenCompose(held -> semaphore.releaseAsync(permit)));
+          .thenCompose(_ -> semaphore.acquireAsync(30, TimeUnit.SECONDS))
+          .thenCompose(permit -> hold(start).thenCompose(_ -> semaphore.releaseAsync(permit)));
     }
 
     private void next(Void released, Throwable error) {

@@ -1,7 +1,5 @@
-import java.io.BufferedReader;
-import java.io.IOException;
-import java.io.InputStreamReader;
-import java.nio.charset.StandardCharsets;
+package axumlock;
+
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -25,13 +23,12 @@ public final class Peer {
   }
 
   /** Takes an axum-lock address and Redisson's sharded subscription mode. */
-  public static void main(String[] arguments) throws IOException, InterruptedException {
+  static void main(String[] arguments) throws InterruptedException {
     Peer peer = new Peer(arguments[0], ShardedSubscriptionMode.valueOf(arguments[1]));
     peer.clients(1);
-    System.out.println("ready");
-    var input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
-    for (String line = input.readLine(); line != null; line = input.readLine()) {
-      System.out.println(peer.run(line.split(" ")));
+    IO.println("ready");
+    for (String line = IO.readln(); line != null; line = IO.readln()) {
+      IO.println(peer.run(line.split(" ")));
     }
     System.exit(0);
   }
@@ -73,7 +70,7 @@ public final class Peer {
     if (words[0].equals("load")) {
       return new Load(clients(Integer.parseInt(words[3])), words).run();
     }
-    RLock lock = lock(clients.get(0), words[1], words[2]);
+    RLock lock = lock(clients.getFirst(), words[1], words[2]);
     switch (words[0]) {
       case "lock" -> lock.lock();
       case "unlock" -> lock.unlock();
@@ -88,7 +85,7 @@ public final class Peer {
 
   /** Adds to a counter with a read and a write, which only the lock makes safe. */
   private void count(RLock lock, String key, int times) {
-    RBucket<String> counter = clients.get(0).getBucket(key, StringCodec.INSTANCE);
+    RBucket<String> counter = clients.getFirst().getBucket(key, StringCodec.INSTANCE);
     for (int done = 0; done < times; done++) {
       lock.lock();
       counter.set(String.valueOf(Long.parseLong(counter.get()) + 1));
