@@ -6,7 +6,7 @@ use super::lease::{Grant, Lease};
 use super::policy::Policy;
 use super::queue::{Joined, Permit, Served, Ticket, no_answer};
 use super::request::{AcquireError, Deadline, LockRequest, within};
-use super::share::Reader;
+use super::share::{Reader, Shared};
 use super::shared::Engine;
 use super::taker::Taker;
 use super::waiter::Waiter;
@@ -55,10 +55,10 @@ impl Engine {
                     policy,
                     taker,
                 };
-                if let Some(grant) = Box::pin(reader.share(&mut permit)).await? {
-                    return Ok(self.start_lease(grant, permit));
+                match Box::pin(reader.share(&mut permit)).await? {
+                    Shared::Granted(grant) => return Ok(self.start_lease(grant, permit)),
+                    Shared::Left(refusal) => (permit, false, refusal),
                 }
-                (permit, false, None)
             }
             Joined::Admitted { permit, is_quiet } => (permit, is_quiet, None),
             Joined::Queued {

@@ -6,6 +6,7 @@
 //!
 //! Any member's future may be left unpolled for a while. So a member does not rely on an answer that has
 //! gone stale, whether the asker failed to act on it or the member itself is late. It asks alone instead.
+//! And a member that is late for the grant is expelled, so that it does not keep the holder in the store.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,15 +25,19 @@ pub(super) const STALE_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct ReadGroup {
     pub(super) holder: Holder,
-    /// The store has answered, or the member that was asking has stopped.
+    /// The store has answered, the member that was asking has stopped, or the last member has entered.
     pub(super) changed: Notify,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Those that wait or hold. Once this has fallen to zero, nobody joins.
-    members: u32,
+    /// The members that have yet to enter. Once there are none of these or the next, nobody joins.
+    waiting: u32,
+    /// The members that have entered, and whose leases have not ended.
+    holding: u32,
+    /// Those that had not entered no longer count as members.
+    has_expelled: bool,
     /// How many have ever joined.
     joined: i64,
     has_asker: bool,
@@ -44,6 +49,17 @@ struct State {
     grant: Option<(u64, Confirmation)>,
 }
 
+impl State {
+    fn has_members(&self) -> bool {
+        self.waiting > 0 || self.holding > 0
+    }
+
+    fn enter(&mut self) {
+        self.waiting -= 1;
+        self.holding += 1;
+    }
+}
+
 /// What a member does next.
 pub(super) enum Next<'a> {
     /// It has the grant with this number.
@@ -51,7 +67,9 @@ pub(super) enum Next<'a> {
     Ask(Asking<'a>),
     /// Another member is asking. This is the last refusal that it got, if any.
     Wait(Option<Error>),
-    /// It leaves the group, and asks for itself.
+    /// The asker is overdue in acting on the store's answer.
+    Stalled,
+    /// The grant is too old, so it leaves the group and asks for itself.
     Leave,
 }
 
@@ -62,7 +80,7 @@ impl ReadGroup {
     /// A group with one member, whose position is 0.
     pub(super) fn new(holder: Holder) -> Arc<Self> {
         let state = State {
-            members: 1,
+            waiting: 1,
             joined: 1,
             ..State::default()
         };
@@ -76,23 +94,45 @@ impl ReadGroup {
     /// Returns the new member's position, which tells its token from the others', unless the group is closed.
     pub(super) fn join(&self) -> Option<i64> {
         let mut state = self.state.lock();
-        if state.is_closed || state.members == 0 || state.joined == STREAK_HOLDERS {
+        if state.is_closed || !state.has_members() || state.joined == STREAK_HOLDERS {
             return None;
         }
-        state.members += 1;
+        state.waiting += 1;
         state.joined += 1;
         Some(state.joined - 1)
     }
 
-    /// Returns whether it was the last, which must release the holder.
+    /// Removes a member that has entered. Returns whether it was the last, which must release the holder.
     pub(super) fn leave(&self) -> bool {
         let mut state = self.state.lock();
-        state.members -= 1;
-        state.members == 0
+        state.holding -= 1;
+        !state.has_members()
+    }
+
+    /// Removes a member that has not entered, and returns the same as [`Self::leave`].
+    pub(super) fn give_up(&self) -> bool {
+        let mut state = self.state.lock();
+        if state.has_expelled {
+            return false;
+        }
+        state.waiting -= 1;
+        !state.has_members()
+    }
+
+    /// Removes all that have not entered, and returns the same as [`Self::leave`]. It is only for a group
+    /// that has its grant.
+    pub(super) fn expel_waiting(&self) -> bool {
+        let mut state = self.state.lock();
+        state.has_expelled = true;
+        std::mem::take(&mut state.waiting) > 0 && state.holding == 0
     }
 
     pub(super) fn has_members(&self) -> bool {
-        self.state.lock().members > 0
+        self.state.lock().has_members()
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        self.state.lock().waiting > 0
     }
 
     pub(super) fn next(&self) -> Next<'_> {
@@ -102,9 +142,17 @@ impl ReadGroup {
             return Next::Ask(Asking(self));
         }
         let is_stale = state.answered.is_some_and(|at| at.elapsed() > STALE_AFTER);
-        match &state.grant {
-            _ if is_stale => Next::Leave,
-            Some((number, confirmation)) => Next::Enter(*number, confirmation.clone()),
+        match state.grant.clone() {
+            Some(_) if is_stale || state.has_expelled => Next::Leave,
+            Some((number, confirmation)) => {
+                state.enter();
+                if state.waiting == 0 {
+                    drop(state);
+                    self.changed.notify_waiters();
+                }
+                Next::Enter(number, confirmation)
+            }
+            None if is_stale => Next::Stalled,
             None => Next::Wait(state.refusal.clone()),
         }
     }
@@ -134,9 +182,11 @@ impl ReadGroup {
 }
 
 impl Asking<'_> {
-    /// The members are woken as this drops `self`.
+    /// The asker enters. The other members are woken as this drops `self`.
     pub(super) fn granted(self, number: u64, confirmation: Confirmation) {
-        self.0.state.lock().grant = Some((number, confirmation));
+        let mut state = self.0.state.lock();
+        state.grant = Some((number, confirmation));
+        state.enter();
     }
 }
 
