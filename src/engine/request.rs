@@ -30,6 +30,8 @@ pub(crate) struct LockRequest {
     pub(crate) purpose: Purpose,
     /// Set if the caller chose a wait of its own.
     pub(crate) wait: Option<Duration>,
+    /// `wait` is only for other holders. An outage is waited out for as long as the HTTP request may wait.
+    pub(crate) waits_out_outage: bool,
     pub(crate) lease: LeaseChoice,
     pub(crate) label: Label,
     pub(crate) role: Role,
@@ -63,6 +65,7 @@ impl LockRequest {
             kind: Kind::Plain,
             purpose: Purpose::Lock,
             wait: None,
+            waits_out_outage: false,
             lease: LeaseChoice::Usual,
             label,
             role: Role::Caller,
@@ -153,12 +156,12 @@ impl Deadline {
         }
     }
 
-    pub(super) fn allows_another_try(&self) -> bool {
+    pub(crate) fn allows_another_try(&self) -> bool {
         !self.tries_once && self.end.is_none_or(|end| Instant::now() < end)
     }
 
     /// The time `delay` from now, or the end of the wait if that is sooner.
-    pub(super) fn cap(&self, delay: Duration) -> Instant {
+    pub(crate) fn cap(&self, delay: Duration) -> Instant {
         let time = Instant::now() + delay;
         self.end.map_or(time, |end| end.min(time))
     }

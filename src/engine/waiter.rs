@@ -41,7 +41,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn check_outage(&self, name: &LockName, deadline: &Deadline) -> Result<(), Error> {
+    pub(crate) fn check_outage(&self, name: &LockName, deadline: &Deadline) -> Result<(), Error> {
         match self.store.backend().outage(name) {
             Some((since, cause)) if Some(since) < deadline.long_outage => {
                 Err(Error::Unavailable(cause))

@@ -6,7 +6,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
-use super::budget::Budget;
 use super::chain::Scope;
 use super::guard::Guard;
 use crate::backoff::Backoff;
@@ -69,17 +68,9 @@ impl Scope {
         let settings = &self.owner.engine().settings;
         let mut request = LockRequest::new(settings, [Space::Request.name_for(id)], label);
         (request.purpose, request.wait) = (Purpose::Claim, Some(wait));
-        let mut result = self.take_for_layer(&request).await;
-        // `wait` is for duplicates, and may be zero. An outage, such as a failover, is waited out for
-        // as long as a lock would wait.
-        if matches!(result, Err(AcquireError::Refused(Error::Unavailable(_))))
-            && let Some(left) = self.budget().map(Budget::left)
-            && !left.is_zero()
-        {
-            request.wait = Some(left);
-            result = self.take_for_layer(&request).await;
-        }
-        match result {
+        // `wait` is for duplicates, and may be zero. That must not turn every failover into a refusal.
+        request.waits_out_outage = true;
+        match self.take_for_layer(&request).await {
             Ok(guard) => Ok(Claimed::First(Claim {
                 guard,
                 longest_hold: self.longest_hold.unwrap_or(settings.longest_hold),

@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesOrdered;
 use smallvec::SmallVec;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
 use super::budget::{Budget, Spending};
@@ -199,8 +199,30 @@ impl<'a> Taking<'a> {
     async fn take_all(&self) -> Result<Guard, AcquireError> {
         self.check()?;
         match &self.request.names[..] {
+            [name] if self.request.waits_out_outage => self.take_despite_outage(name).await,
             [name] => self.take_unless_deadlocked(name, self).await,
             _ => Box::pin(self.take_set()).await,
+        }
+    }
+
+    /// Tries again while the store is unavailable and the request's budget lasts. Each try waits for
+    /// other holders only for what is left of the caller's own wait.
+    async fn take_despite_outage(&self, name: &LockName) -> Result<Guard, AcquireError> {
+        let (engine, budget) = (self.engine(), self.asker.scope.and_then(Scope::budget));
+        let patience = budget.map_or(Duration::ZERO, Budget::left);
+        let deadline = Deadline::after(patience, &engine.settings);
+        let mut backoff = Backoff::default();
+        loop {
+            match self.take_one(name).await {
+                Err(AcquireError::Refused(Error::Unavailable(_)))
+                    if deadline.allows_another_try() && !engine.store.backend().has_stopped() =>
+                {
+                    engine.check_outage(name, &deadline)?;
+                    let _spending = self.spend_budget();
+                    Box::pin(sleep_until(deadline.cap(backoff.next(MAX_ASK_PAUSE)))).await;
+                }
+                result => return result,
+            }
         }
     }
 

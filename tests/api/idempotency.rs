@@ -375,3 +375,17 @@ async fn a_request_waits_out_a_short_outage_and_gets_503_in_a_long_one() {
     assert_eq!(app.send(keyed("POST /3", ())).await.status, 503);
     assert_eq!((start.elapsed(), gate.runs()), (secs(0), (1, 1)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_for_duplicates_does_not_shorten_the_outage_that_is_waited_out() {
+    let (locks, faults) = Locks::builder().in_memory_with_faults();
+    let layer = api(&locks).wait(secs(6));
+    let app = Router::new().route("/{id}", Gate::opened().handler().layer(layer));
+    faults.set_down(true);
+    let recover = async {
+        tokio::time::sleep(secs(8)).await;
+        faults.set_down(false);
+    };
+    let (reply, ()) = tokio::join!(app.send(keyed("POST /1", ())), recover);
+    assert_eq!(reply.status, 200);
+}

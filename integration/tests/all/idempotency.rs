@@ -185,3 +185,18 @@ async fn curls_retry_of_a_multipart_upload_is_replayed_by_another_process() {
     assert_eq!(upload(1, "note=hello"), first);
     assert!(upload(1, "note=hallo").ends_with(" 422"));
 }
+
+#[tokio::test]
+async fn a_duplicate_that_has_waited_out_an_outage_does_not_wait_for_the_first_request() {
+    let (server, proxy) = proxied().await;
+    let near = replicas(1, &server.url(), &[]).await.remove(0);
+    let far = replicas(1, &proxy.url(), &[]).await.remove(0);
+    tokio::spawn(pay(&near, "ms=8000"));
+    until_running(&near).await;
+    proxy.cut();
+    let duplicate = tokio::spawn(pay(&far, "ms=8000"));
+    // The length of the outage. If the duplicate missed it, this would prove less but not fail.
+    tokio::time::sleep(integration::ms(500)).await;
+    proxy.heal();
+    assert_eq!(duplicate.await.unwrap().status, 409);
+}
