@@ -15,6 +15,8 @@ macro_rules! pages {
             "\n",
             include_str!(concat!("../../docs/", stringify!($page), ".md")),
         )]
+        // Each page gets all the definitions, the one for its own name included.
+        #[allow(rustdoc::redundant_explicit_links)]
         pub mod $page {}
     )*};
 }
