@@ -36,6 +36,8 @@ fn build() {
         .join("target/dependency/redisson-4.9.0.jar")
         .exists()
     {
+        // Another version's jars would be on the class path too.
+        _ = std::fs::remove_dir_all(format!("{FOLDER}/target"));
         run(
             "mvn",
             "-B -q validate dependency:copy-dependencies -DincludeScope=runtime",

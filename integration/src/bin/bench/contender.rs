@@ -17,6 +17,7 @@ use crate::workload::{Action, Job, Names, PERMITS, Peer, Workload};
 
 const LEASE: Duration = ms(30_000);
 /// The peers poll. Their defaults are 100 ms and more, and this is the least that tokio's timer gives.
+/// rslock pauses for a whole number of milliseconds below it, and so retries at once.
 const RETRY: Duration = ms(1);
 const POOL: usize = 10_000;
 
@@ -50,7 +51,13 @@ impl Client {
             Peer::Embedded => Locks::in_memory(),
             Peer::Floor => return Self::Floor(Floor::connect(&job.url).await),
             Peer::Rslock => {
-                let mut manager = rslock::LockManager::new(vec![job.url.as_str()]);
+                let mut manager = match job.url.strip_prefix("redis+cluster://") {
+                    Some(hosts) => {
+                        let seeds = hosts.split(',').map(|host| format!("redis://{host}"));
+                        rslock::LockManager::new_cluster(seeds.collect()).expect("URLs")
+                    }
+                    None => rslock::LockManager::new(vec![job.url.as_str()]),
+                };
                 manager.set_retry(u32::MAX, RETRY);
                 return Self::Rslock(manager);
             }

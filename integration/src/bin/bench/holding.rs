@@ -1,4 +1,4 @@
-//! A hundred thousand locks, held through three renewals.
+//! A hundred thousand locks, held through several renewals.
 
 use axum_lock::Locks;
 use futures_util::future::try_join_all;

@@ -95,7 +95,7 @@ pub async fn permits() {
     .await;
 }
 
-/// The Rust peers do not support a cluster.
+/// rlock and the floor do not support a cluster.
 pub async fn cluster() {
     let workloads = [(
         "256 tasks, distinct names".to_owned(),
@@ -105,7 +105,7 @@ pub async fn cluster() {
         Topology::Cluster,
         "On a cluster of six nodes",
         workloads,
-        &[Peer::Ours, Peer::Redisson],
+        &[Peer::Ours, Peer::Rslock, Peer::Redisson],
     )
     .await;
 }

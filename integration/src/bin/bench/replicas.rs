@@ -79,7 +79,7 @@ pub async fn idle_time() {
     }
 }
 
-/// Readers that arrive behind a line of writers, each of which holds the lock for a millisecond.
+/// Readers that arrive behind a line of writers, each of which holds the lock for one tick of tokio's timer.
 pub async fn readers_behind_writers() {
     let server = Server::start("").await;
     let clients = join_all(
