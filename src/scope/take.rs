@@ -209,8 +209,9 @@ impl<'a> Taking<'a> {
     /// other holders only for what is left of the caller's own wait.
     async fn take_despite_outage(&self, name: &LockName) -> Result<Guard, AcquireError> {
         let (engine, budget) = (self.engine(), self.asker.scope.and_then(Scope::budget));
+        // A webhook's budget is long so as to outlast the first delivery, and not a long outage.
         let patience = budget.map_or(Duration::ZERO, Budget::left);
-        let deadline = Deadline::after(patience, &engine.settings);
+        let deadline = Deadline::after(patience.min(engine.settings.wait), &engine.settings);
         let mut backoff = Backoff::default();
         loop {
             match self.take_one(name).await {
