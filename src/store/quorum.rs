@@ -21,7 +21,7 @@ use crate::error::{Cause, Error};
 use crate::name::LockName;
 use crate::platform;
 
-/// How long a split vote waits for the members that have yet to answer, beyond a round trip.
+/// How long a claim or a split vote waits for the members that have yet to answer, beyond a round trip.
 const STRAGGLERS: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
@@ -80,7 +80,10 @@ impl Quorum {
         let (majority, start) = (self.majority(), Instant::now());
         let mut tally = Tally::default();
         let mut patience = None;
-        while tally.yes < majority && tally.no < majority {
+        // A majority may lack a record that another member has, as after a restart. So a claim is not
+        // granted until the rest have had their chance to answer.
+        let hears_all = matches!(op, Op::Claim);
+        while (tally.yes < majority || hears_all) && tally.no < majority {
             let ballot = match patience {
                 Some(end) => timeout_at(end, ballots.next()).await.ok().flatten(),
                 None => ballots.next().await,

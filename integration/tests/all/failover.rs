@@ -310,6 +310,28 @@ async fn a_release_follows_its_acquire_to_a_slow_member_that_lacks_the_script() 
 }
 
 #[tokio::test]
+async fn a_record_that_only_the_last_member_to_answer_has_is_replayed() {
+    let deployment = Deployment::start(Topology::Quorum).await;
+    let links: Vec<_> = deployment.ports().into_iter().map(Proxy::start).collect();
+    let ports: Vec<_> = links.iter().map(|link| link.port).collect();
+    let locks = connect(deployment.url_through(&ports)).await;
+    let run = |result: u32| locks.once("x").run(async move || Ok::<_, ()>(result));
+    assert_eq!(run(1).await.unwrap(), 1);
+    for node in &deployment.nodes {
+        eventually("it has the record", async || {
+            node.run::<bool>("HEXISTS lock:%%result:x record")
+        })
+        .await;
+    }
+    for member in [0, 1] {
+        deployment.nodes[member].exec("DEL lock:%%result:x");
+        links[member].delay(ms(500));
+    }
+    links[2].delay(ms(600));
+    assert_eq!(run(2).await.unwrap(), 1);
+}
+
+#[tokio::test]
 async fn a_quorums_tokens_rise_when_the_majority_changes() {
     let deployment = Deployment::start(Topology::Quorum).await;
     let links: Vec<_> = deployment.ports().into_iter().map(Proxy::start).collect();

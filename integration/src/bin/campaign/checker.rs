@@ -125,17 +125,25 @@ fn reruns(operations: &[&Operation], strikes: &[Strike], topology: Topology) -> 
         .iter()
         .filter(is_proof)
         .min_by_key(|operation| operation.answered)?;
-    // A record that was stored while a member of a quorum was failing has only a bare majority.
-    let had_bare_majority = topology == Topology::Quorum
-        && operations
-            .iter()
-            .any(|run| !run.replayed && met((run.sent, run.answered), &|_| true));
-    let loses_data = |fault: Fault| {
-        fault.loses_data(topology) || (fault == Fault::RestartRedis && had_bare_majority)
+    // A record that was stored while a member of a quorum was failing has only a bare majority. After
+    // a restart the work may run again, and from then on the members have different records.
+    let bare_since = operations
+        .iter()
+        .filter_map(|operation| match operation.hold? {
+            hold if operation.replayed => Some((hold.start, hold.end)),
+            _ => Some((operation.sent, operation.answered)),
+        })
+        .filter(|run| topology == Topology::Quorum && met(*run, &|_| true))
+        .map(|(start, _)| start)
+        .min();
+    let may_be_lost = |until: u64| {
+        let is_restart = |fault: Fault| fault == Fault::RestartRedis;
+        met((proof.sent, until), &|fault| fault.loses_data(topology))
+            || bare_since.is_some_and(|since| met((since, until), &is_restart))
     };
-    let mut later = operations.iter().filter(|later| {
-        later.sent > proof.answered && !met((proof.sent, later.answered), &loses_data)
-    });
+    let mut later = operations
+        .iter()
+        .filter(|later| later.sent > proof.answered && !may_be_lost(later.answered));
     later
         .find(|later| later.hold != proof.hold)
         .map(|later| format!("{later:?} ran again after {proof:?}"))
