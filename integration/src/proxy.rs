@@ -16,6 +16,8 @@ pub const ACQUIRE: &str = "$3\r\nap0\r\n";
 pub const RELEASE: &str = "$4\r\nHDEL\r\n|$3\r\npp3\r\n|$3\r\nPp3\r\n";
 /// In the request that stores one record.
 pub const RECORD: &str = "$3\r\nrp0\r\n";
+/// A call that claims one idempotent request.
+pub const CLAIM: &str = "$3\r\ncp0\r\n";
 /// In the crate's own health checks, which no trap catches and no count includes.
 const PROBE: &str = "probe\r\n";
 

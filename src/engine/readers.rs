@@ -6,7 +6,7 @@
 //!
 //! Any member's future may be left unpolled for a while. So a member does not rely on an answer that has
 //! gone stale, whether the asker failed to act on it or the member itself is late. It asks alone instead.
-//! And a member that is late for the grant is expelled, so that it does not keep the holder in the store.
+//! Once the asker has entered, members that do not follow are expelled, so that they do not keep the holder.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,11 +32,11 @@ pub(super) struct ReadGroup {
 
 #[derive(Default)]
 struct State {
-    /// The members that have yet to enter. Once there are none of these or the next, nobody joins.
+    /// The members that have yet to enter. Once this and `holding` are both zero, nobody joins.
     waiting: u32,
     /// The members that have entered, and whose leases have not ended.
     holding: u32,
-    /// Those that had not entered no longer count as members.
+    /// Set once the members that were late for the grant have been expelled.
     has_expelled: bool,
     /// How many have ever joined.
     joined: i64,
@@ -69,7 +69,7 @@ pub(super) enum Next<'a> {
     Wait(Option<Error>),
     /// The asker is overdue in acting on the store's answer.
     Stalled,
-    /// The grant is too old, so it leaves the group and asks for itself.
+    /// It is late for the grant, so it leaves the group and asks for itself.
     Leave,
 }
 
@@ -161,7 +161,7 @@ impl ReadGroup {
         self.state.lock().answered = None;
     }
 
-    /// This is called on the store's task, so it happens even if the asker is not being polled.
+    /// For a reply, this is called on the store's task, so it happens even if the asker is not being polled.
     pub(super) fn answered(&self) {
         let mut state = self.state.lock();
         state.is_closed = true;

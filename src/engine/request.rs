@@ -30,7 +30,7 @@ pub(crate) struct LockRequest {
     pub(crate) purpose: Purpose,
     /// Set if the caller chose a wait of its own.
     pub(crate) wait: Option<Duration>,
-    /// `wait` is only for other holders. An outage is waited out as a lock would wait it out by default.
+    /// An outage is waited out as for a lock, even if `wait` is shorter.
     pub(crate) waits_out_outage: bool,
     pub(crate) lease: LeaseChoice,
     pub(crate) label: Label,

@@ -75,7 +75,7 @@ impl Quorum {
         members.into_iter().map(ask).collect()
     }
 
-    /// Counts answers until the result is known.
+    /// Counts answers until the result is known, or for a claim until the stragglers have had their time.
     async fn count(&self, mut ballots: Ballots, op: &Op) -> Tally {
         let (majority, start) = (self.majority(), Instant::now());
         let mut tally = Tally::default();

@@ -2,7 +2,7 @@
 
 use axum::body::Bytes;
 use futures_util::future::join_all;
-use integration::proxy::{RECORD, Trap};
+use integration::proxy::{CLAIM, RECORD, Trap};
 use integration::replica::{Replica, Reply};
 use integration::server::Server;
 use integration::{eventually, unix_micros};
@@ -199,4 +199,23 @@ async fn a_duplicate_that_has_waited_out_an_outage_does_not_wait_for_the_first_r
     tokio::time::sleep(integration::ms(500)).await;
     proxy.heal();
     assert_eq!(duplicate.await.unwrap().status, 409);
+}
+
+#[tokio::test]
+async fn a_request_whose_claim_lost_its_reply_is_not_taken_for_its_own_duplicate() {
+    let (_server, proxy) = proxied().await;
+    let replica = replicas(1, &proxy.url(), &[]).await.remove(0);
+    // The request's next try races the release of its first, so one round would prove little.
+    for round in 0..6 {
+        proxy.refuse();
+        proxy.trap(CLAIM, Trap::CutReply);
+        let key = round.to_string();
+        let headers = [("idempotency-key", key.as_str()), ("x-tenant", "t")];
+        let request = tokio::spawn(replica.client.send("POST /pay", &headers, Bytes::new()));
+        eventually("the reply is lost", async || proxy.has_sprung()).await;
+        // The length of the outage.
+        tokio::time::sleep(integration::ms(500)).await;
+        proxy.heal();
+        assert_eq!(request.await.unwrap().status, 200);
+    }
 }
