@@ -161,7 +161,7 @@ impl ReadGroup {
         self.state.lock().answered = None;
     }
 
-    /// For a reply, this is called on the store's task, so it happens even if the asker is not being polled.
+    /// This is called on the store's task, so it happens even if the asker is not being polled.
     pub(super) fn answered(&self) {
         let mut state = self.state.lock();
         state.is_closed = true;

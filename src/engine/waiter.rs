@@ -149,9 +149,6 @@ impl<'a> Waiter<'a> {
                     if let Some(News::Offered(offer)) = news
                         && let Some(grant) = self.accept(offer)
                     {
-                        if let Some(group) = self.group {
-                            group.answered();
-                        }
                         return Ok(grant);
                     }
                     news.is_some()
