@@ -14,6 +14,7 @@ use crate::world::{LEASE_MS, World};
 
 const CLIENTS: u64 = 24;
 pub const HOT_NAMES: u32 = 6;
+pub const PERMIT_LIMITS: [u32; 2] = [2, 3];
 /// Far above any wait, pause or hold in the campaign.
 const PATIENCE_MS: u64 = 30_000;
 
@@ -46,6 +47,11 @@ pub struct Operation {
     pub status: u16,
     pub replayed: bool,
     pub hold: Option<Hold>,
+}
+
+/// The request line that holds a permit. Each limit has a name of its own.
+pub fn permit_request(limit: u32, millis: u64) -> String {
+    format!("POST /permits/{limit}/{limit}?ms={millis}")
 }
 
 pub fn start(world: &World, history: &Arc<History>, seed: u64) -> JoinSet<Vec<Operation>> {
@@ -134,8 +140,8 @@ async fn run(
                         client.send(&format!("POST /once/{key}?ms=1"), &[], Bytes::new()),
                     ),
                     17 | 18 => {
-                        let (limit, work) = (u32::from(choice) - 15, work.max(rng.u64(..30)));
-                        let line = format!("POST /permits/{limit}/{limit}?ms={work}");
+                        let limit = PERMIT_LIMITS[usize::from(choice - 17)];
+                        let line = permit_request(limit, work.max(rng.u64(..30)));
                         (
                             Subject::Permits(limit),
                             client.send(&line, &[], Bytes::new()),

@@ -10,6 +10,7 @@ mod clients;
 mod fault;
 mod nemesis;
 mod partition;
+mod permits;
 mod watch;
 mod world;
 
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
+use integration::deployment::Topology;
 use integration::replica::job_events;
 use integration::{ms, unix_micros};
 use tokio::time::sleep;
@@ -149,6 +151,9 @@ async fn run(plan: &Plan, shape: Shape, fired: &mut BTreeMap<Fault, usize>) -> V
     let signs = watch.stop().await;
     let mut operations = clients.join_all().await.concat();
     operations.append(&mut nemesis.planted);
+    if world.has_jobs && shape.0 != Topology::Quorum {
+        operations.extend(permits::fill(&world).await);
+    }
 
     violations.extend(checker::check(&operations, &nemesis.strikes, shape.0));
     let events = job_events(&world.processes);
