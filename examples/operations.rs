@@ -63,7 +63,7 @@ fn routes(locks: &Locks) -> Router {
         )
         .route("/ready", get(ready))
         // This listens on loopback only. In production, put your own authentication in front of it.
-        .nest("/admin", Admin::new(locks).allow_force_release().router())
+        .nest_service("/admin", Admin::new(locks).allow_force_release().router())
         .with_state(locks.clone())
 }
 

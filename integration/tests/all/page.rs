@@ -136,7 +136,7 @@ async fn the_page_shows_who_blocks_whom() {
         replicas(3, &server.url(), &variables).await,
         Browser::start().await,
     );
-    browser.open(replicas[0].client.port, "/admin").await;
+    browser.open(replicas[0].client.port, "/admin/").await;
     browser
         .until_shown(
             "#processes",

@@ -25,7 +25,7 @@ type Params = Query<HashMap<String, String>>;
 ///
 /// | Route | Answer |
 /// |---|---|
-/// | `GET /` | the page. Nested under `/admin`, this is `/admin` |
+/// | `GET /` | the page |
 /// | `GET /overview?search=…` | what the page shows |
 /// | `GET /status` | [`Locks::status`]; 503 unless ready |
 /// | `GET /locks`, `GET /locks?cursor=…` | a page of [`Locks::list`], with holders and waiters |
@@ -34,7 +34,8 @@ type Params = Query<HashMap<String, String>>;
 ///
 /// ```
 /// # let locks = axum_lock::Locks::in_memory();
-/// let app: axum::Router = axum::Router::new().nest("/admin", axum_lock::Admin::new(&locks).router());
+/// let admin = axum_lock::Admin::new(&locks).router();
+/// let app: axum::Router = axum::Router::new().nest_service("/admin", admin);
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
@@ -60,7 +61,10 @@ impl Admin {
         }
     }
 
-    /// The routes, to nest in a router with any state.
+    /// The routes, for a router with any state.
+    ///
+    /// Mount them with [`Router::nest_service`], which serves the page at both `/admin` and `/admin/`.
+    /// [`Router::nest`] serves it only at the first.
     pub fn router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
         let locks = if self.force_release {
             get(list).delete(force_release)

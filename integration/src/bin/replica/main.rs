@@ -217,7 +217,7 @@ fn routes(locks: &Locks, wait: Option<Duration>) -> Result<Router, Box<dyn Error
             "/ops/forcing",
             Admin::new(locks).allow_force_release().router(),
         )
-        .nest("/admin", Admin::new(locks).router());
+        .nest_service("/admin", Admin::new(locks).router());
     if locks.supports(Kind::Fair) {
         for kind in [Kind::Fair, Kind::Read, Kind::Write] {
             routes = routes.route(&format!("/{kind}/{{id}}"), under(named.clone().kind(kind)));
