@@ -66,6 +66,9 @@ struct State {
     /// The end of a request's longest hold.
     hold_until: Option<Instant>,
     is_renewing: bool,
+    /// It is a claim whose work is done. Even once it is lost, the store may still have it, and a
+    /// release would let a duplicate in ahead of the record.
+    awaits_record: bool,
     /// Whoever has it at present, and since when.
     taker: Option<(Taker, Instant)>,
     /// The queue lists the lease until `end` takes this. So dropping a lease releases nothing.
@@ -110,6 +113,8 @@ pub(super) enum Chore {
     Renew,
     Lose(&'static str),
     Evict,
+    /// End it in this process, and send no release.
+    EndLocally,
 }
 
 /// What is needed to release a lease.
@@ -152,6 +157,7 @@ impl Lease {
             validity: Validity::new(grant.confirmation),
             hold_until: None,
             is_renewing: false,
+            awaits_record: false,
             taker: None,
             permit: None,
             extras: None,
@@ -180,10 +186,18 @@ impl Lease {
         self.state.lock().is_renewing
     }
 
-    /// Whether it has ended, and no other reader relies on `holder`, which is its own or its pass's.
+    /// Whether it has ended, and neither a record nor another reader relies on `holder`, which is its
+    /// own or its pass's.
     pub(super) fn is_done_with(&self, holder: Holder) -> bool {
         let is_shared = |group: &Arc<ReadGroup>| group.holder == holder && group.has_members();
-        self.state.lock().phase == Phase::Ended && !self.group.as_ref().is_some_and(is_shared)
+        let state = self.state.lock();
+        state.phase == Phase::Ended
+            && !state.awaits_record
+            && !self.group.as_ref().is_some_and(is_shared)
+    }
+
+    pub(crate) fn set_awaits_record(&self, awaits_record: bool) {
+        self.state.lock().awaits_record = awaits_record;
     }
 
     /// Whether a request holds it, rather than a job.
@@ -427,7 +441,12 @@ impl Lease {
         match state.phase {
             Phase::Ended => (None, None),
             Phase::Lost if now >= state.validity.end + pause => {
-                (Some(Chore::Evict), Some(now + pause))
+                let chore = if state.awaits_record {
+                    Chore::EndLocally
+                } else {
+                    Chore::Evict
+                };
+                (Some(chore), Some(now + pause))
             }
             Phase::Lost => (None, Some(state.validity.end + pause)),
             Phase::Live if now + pause / 16 >= deadline => (

@@ -122,8 +122,8 @@ impl Engine {
         }
     }
 
-    /// Ends a claim that the store has already replaced with its record.
-    pub(crate) fn forget(&self, lease: &Lease) {
+    /// Ends a claim without a release, because its record has replaced it in the store, or is about to.
+    pub(crate) fn end_locally(&self, lease: &Lease) {
         drop(lease.end());
     }
 

@@ -104,6 +104,7 @@ impl Engine {
                 Chore::Renew => renewals.push(lease),
                 Chore::Lose(why) => lease.lose(why),
                 Chore::Evict => self.release(&lease, None),
+                Chore::EndLocally => self.end_locally(&lease),
             }
         }
         renewals

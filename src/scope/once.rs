@@ -17,7 +17,7 @@ use crate::store::{Failure, LeaseSpec, Pending, Recording};
 
 /// The longest pause between attempts to store a record.
 const MAX_RECORD_PAUSE: Duration = Duration::from_millis(500);
-/// A record that a healthy store has failed to take this often is too large for it.
+/// A record that a healthy master has failed to take this often is too large for it.
 const MAX_REFUSALS: u8 = 5;
 /// A record of unknown size is fetched as a large one, so that it delays no lock.
 const ASSUMED_RECORD_SIZE: usize = 64 * 1024;
@@ -102,6 +102,7 @@ impl Claim {
     /// Says that the work is done. From here on, a record is stored whatever happens: the one given
     /// to [`Done::store`], or else `brief`, which must be tiny.
     pub(crate) fn done(self, brief: Bytes, keep: Duration) -> Done {
+        self.set_awaits_record(true);
         Done(Some(Attempts {
             claim: self,
             record: brief.clone(),
@@ -110,6 +111,12 @@ impl Claim {
             pending: None,
             refusals: 0,
         }))
+    }
+
+    fn set_awaits_record(&self, awaits_record: bool) {
+        for held in &self.guard.locks {
+            held.lease.set_awaits_record(awaits_record);
+        }
     }
 }
 
@@ -132,11 +139,13 @@ impl Done {
     /// Takes back that the work is done, before anything has been stored.
     pub(crate) async fn retract(mut self) {
         if let Some(attempts) = self.0.take() {
+            attempts.claim.set_awaits_record(false);
             attempts.claim.release().await;
         }
     }
 
-    /// Returns after the first attempt, or when that has taken as long as the store's time-out.
+    /// Returns after the first attempt, or when that has taken as long as the store's time-out. Whatever
+    /// it returns, a record that is not yet stored is tried again in the background.
     pub(crate) async fn store(mut self, record: Option<Bytes>) -> Result<(), Superseded> {
         let Some(attempts) = &mut self.0 else {
             return Ok(());
@@ -152,24 +161,40 @@ impl Done {
                 .engine()
                 .settings
                 .store_timeout();
-        let Some(Some(outcome)) = within(Some(limit), attempts.attempt()).await else {
-            return Ok(());
-        };
-        self.0 = None;
-        outcome
+        match within(Some(limit), attempts.attempt()).await {
+            Some(Attempted::Stored) => self.0 = None,
+            Some(Attempted::Blocked) => {
+                tracing::warn!(
+                    "a claim was lost before it was recorded, so its work may be running again"
+                );
+                return Err(Superseded);
+            }
+            Some(Attempted::Failed) | None => {}
+        }
+        Ok(())
     }
 }
 
-/// The claim was lost, and someone else is doing the work.
+/// The claim was lost, and someone else may be doing the work.
 pub(crate) struct Superseded;
 
+#[derive(PartialEq, Eq)]
+enum Attempted {
+    /// The store has a record: this one, or an earlier one that it keeps.
+    Stored,
+    /// Another claim is in the way. That may end without a record, and after a failover it may be
+    /// one that was released long ago. So this is no reason to stop trying.
+    Blocked,
+    Failed,
+}
+
 impl Attempts {
-    /// Returns `None` if another attempt is needed. It can be cancelled and called again.
-    async fn attempt(&mut self) -> Option<Result<(), Superseded>> {
+    /// It can be cancelled and called again.
+    async fn attempt(&mut self) -> Attempted {
         let guard = &mut self.claim.guard;
         loop {
             let (engine, Some(held)) = (guard.owner().engine(), guard.locks.first()) else {
-                return Some(Ok(()));
+                return Attempted::Stored;
             };
             let pending = self.pending.get_or_insert_with(|| {
                 let claim = LeaseSpec {
@@ -184,18 +209,13 @@ impl Attempts {
                 Ok(Recording::Stored) => {
                     guard.meter.finish(|| false);
                     let held = guard.locks.remove(0);
-                    guard.owner().forget(&held);
-                    return Some(Ok(()));
+                    guard.owner().end_recorded_claim(&held);
+                    return Attempted::Stored;
                 }
                 Ok(Recording::NoRoom) => true,
-                Ok(Recording::Superseded) | Err(Failure::NotALock) => {
-                    tracing::warn!(
-                        "a claim was lost before it was recorded, and its work is running again"
-                    );
-                    return Some(Err(Superseded));
-                }
+                Ok(Recording::Superseded) | Err(Failure::NotALock) => return Attempted::Blocked,
                 Err(failure) => {
-                    if engine.store.backend().health().is_ok() {
+                    if engine.store.backend().outage(&held.lease.name).is_none() {
                         self.refusals = self.refusals.saturating_add(1);
                     }
                     tracing::debug!(cause = %failure.into_cause(), "a record was not stored");
@@ -203,7 +223,7 @@ impl Attempts {
                 }
             };
             if !is_too_large || self.record == self.brief {
-                return None;
+                return Attempted::Failed;
             }
             tracing::warn!(
                 bytes = self.record.len(),
@@ -223,7 +243,7 @@ impl Drop for Done {
         let give_up = Instant::now() + attempts.claim.longest_hold;
         engine.spawn(async move {
             let mut backoff = Backoff::default();
-            while attempts.attempt().await.is_none() {
+            while attempts.attempt().await != Attempted::Stored {
                 if Instant::now() >= give_up {
                     return tracing::error!(
                         "finished work could not be recorded, so it may run again"

@@ -203,9 +203,9 @@ impl Owner {
     }
 
     /// Ends a claim that the store has replaced with its record, so that there is nothing to release.
-    pub(super) fn forget(&self, held: &HeldLock) {
+    pub(super) fn end_recorded_claim(&self, held: &HeldLock) {
         self.0.holds.lock().remove(&held.lease);
-        self.engine().forget(&held.lease);
+        self.engine().end_locally(&held.lease);
     }
 
     /// Whether it holds the name, or one of its branches is taking it.

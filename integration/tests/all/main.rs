@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod campaign;
+mod claims;
 mod connecting;
 mod failover;
 mod faults;
