@@ -14,8 +14,8 @@ use crate::name::LockName;
 use crate::scope::guard::Guard;
 
 impl Taking<'_> {
-    /// Takes one name as `taking` says, and gives up if this wait is endless and turns out to be
-    /// part of a deadlock.
+    /// Takes one name on the terms of `taking`. If the wait of `self` is endless, this also watches for a
+    /// deadlock, and gives up at one. The two differ only for the later names of a set.
     pub(super) async fn take_unless_deadlocked(
         &self,
         name: &LockName,

@@ -82,7 +82,7 @@ impl Taking<'_> {
     ) -> (Instant, Error) {
         let default = self.engine().settings.wait;
         let wait = match self.wait {
-            Wait::Chosen(since, wait) => return (since + wait, Error::Busy),
+            Wait::Fixed(since, wait) => return (since + wait, Error::Busy),
             Wait::Budget(budget) => budget.total.max(default),
             Wait::Default(_) | Wait::Endless => default,
         };

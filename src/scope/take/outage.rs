@@ -13,7 +13,7 @@ use crate::scope::chain::Scope;
 use crate::scope::guard::Guard;
 
 /// A try that failed may have been granted all the same. Its release is retried in the background, and
-/// until this long after the failure, a busy name may be waiting only for that.
+/// a try that is sent within this time of the failure may find the name busy only because of it.
 const OWN_RELEASE_TIME: Duration = Duration::from_secs(1);
 
 impl Taking<'_> {
@@ -21,7 +21,8 @@ impl Taking<'_> {
     /// spent. Each try waits for other holders only for what is left of the caller's own wait.
     pub(super) async fn take_despite_outage(&self, name: &LockName) -> Result<Guard, AcquireError> {
         let (engine, budget) = (self.engine(), self.asker.scope.and_then(Scope::budget));
-        // A webhook's budget is minutes long, which is too long to wait out an outage.
+        // A webhook's budget is minutes long, but it is refused at once if the outage is already older than
+        // the default wait. One that came earlier spends its whole `wait` in the first try.
         let patience = budget.map_or(Duration::ZERO, |budget| {
             budget.left().min(engine.settings.wait)
         });
@@ -29,6 +30,7 @@ impl Taking<'_> {
         let mut backoff = Backoff::default();
         let mut failed_at: Option<Instant> = None;
         loop {
+            let sent = Instant::now();
             let result = self.take_one(name).await;
             let tries_again = match &result {
                 Err(AcquireError::Refused(Error::Unavailable(_))) => {
@@ -37,7 +39,7 @@ impl Taking<'_> {
                     !engine.store.backend().has_stopped()
                 }
                 Err(AcquireError::Refused(Error::Busy)) => {
-                    failed_at.is_some_and(|at| at.elapsed() < OWN_RELEASE_TIME)
+                    failed_at.is_some_and(|at| sent - at < OWN_RELEASE_TIME)
                 }
                 _ => false,
             };

@@ -65,9 +65,9 @@ impl Taking<'_> {
         }
     }
 
-    /// Gives an endless wait an end.
-    fn bounded_if(&mut self, is_holding: bool) -> &Self {
-        if is_holding && matches!(self.wait, Wait::Endless) {
+    /// Gives an endless wait an end, once a part of the set is held.
+    fn bounded_if(&mut self, holds_part: bool) -> &Self {
+        if holds_part && matches!(self.wait, Wait::Endless) {
             let settings = &self.engine().settings;
             // A little longer than it takes to see that the task waits for itself.
             let wait = settings.wait.max(settings.store_timeout()) + Duration::from_millis(50);

@@ -26,8 +26,8 @@ pub(crate) struct Asker<'a> {
 /// Where a wait's end comes from.
 #[derive(Clone, Copy)]
 pub(super) enum Wait<'a> {
-    /// The caller's own, which counts from the call.
-    Chosen(Instant, Duration),
+    /// A start and a length, which the caller or one of the steps chose.
+    Fixed(Instant, Duration),
     /// What is left of the HTTP request's wait.
     Budget(&'a Budget),
     /// A job that holds a lock may be half of a deadlock, so its wait is the default one.
@@ -46,18 +46,18 @@ pub(super) struct Taking<'a> {
 
 impl<'a> Taking<'a> {
     pub(super) fn new(request: &'a LockRequest, asker: Asker<'a>) -> Self {
-        let is_holding = asker.owner.is_at_work();
+        let is_at_work = asker.owner.is_at_work();
         let wait = match (request.wait, asker.scope.and_then(Scope::budget)) {
-            (Some(wait), _) => Wait::Chosen(Instant::now(), wait),
+            (Some(wait), _) => Wait::Fixed(Instant::now(), wait),
             (None, Some(budget)) => Wait::Budget(budget),
             // Another caller's run may rightly take long, and a dead one's claim lasts for a lease.
-            (None, None) if is_holding && request.purpose == Purpose::Claim => {
-                Wait::Chosen(Instant::now(), asker.owner.engine().settings.longest_hold)
+            (None, None) if is_at_work && request.purpose == Purpose::Claim => {
+                Wait::Fixed(Instant::now(), asker.owner.engine().settings.longest_hold)
             }
-            (None, None) if is_holding => Wait::Default(Instant::now()),
+            (None, None) if is_at_work => Wait::Default(Instant::now()),
             (None, None) => Wait::Endless,
         };
-        let outlasts_shutdown = is_holding || asker.scope.is_some_and(Scope::is_persistent);
+        let outlasts_shutdown = is_at_work || asker.scope.is_some_and(Scope::is_persistent);
         Self {
             request,
             asker,
@@ -69,7 +69,7 @@ impl<'a> Taking<'a> {
     /// The same call, with a wait that counts from now.
     pub(super) fn with_wait(self, wait: Duration) -> Self {
         Self {
-            wait: Wait::Chosen(Instant::now(), wait),
+            wait: Wait::Fixed(Instant::now(), wait),
             ..self
         }
     }
@@ -81,7 +81,7 @@ impl<'a> Taking<'a> {
     pub(super) fn deadline(&self) -> Deadline {
         let settings = &self.engine().settings;
         let mut deadline = match self.wait {
-            Wait::Chosen(since, wait) => {
+            Wait::Fixed(since, wait) => {
                 Deadline::after(wait.saturating_sub(since.elapsed()), settings)
             }
             Wait::Budget(budget) => Deadline::after(budget.left(), settings),
