@@ -27,6 +27,10 @@ use crate::store::{
     Attempt, Busy, Capabilities, Failure, LeaseSpec, LineUse, Lookup, Offer, PLACE_LIFE, Pending,
 };
 
+/// How often a caller that tries once asks again after a split vote. Without this, all who split it
+/// would be told that a free name is busy.
+const SPLIT_VOTE_RETRIES: u8 = 3;
+
 /// How long until a waiter asks again unprompted. Three of these fit in the life of a place.
 fn poll_interval() -> Duration {
     Duration::from_millis(fastrand::u64(500..800))
@@ -75,6 +79,7 @@ enum Asked {
     Granted(u64, Confirmation),
     /// Ask again after this long at the latest.
     Busy(Duration),
+    SplitVote(Duration),
     Failed(Cause),
 }
 
@@ -133,13 +138,22 @@ impl<'a> Waiter<'a> {
             courtesy = permit.take_courtesy().filter(|_| !self.deadline.tries_once);
         }
         let mut backoff = Backoff::default();
+        let mut split_votes = 0;
         loop {
             if let Some(courtesy) = courtesy {
                 Box::pin(self.stand_back(permit, courtesy)).await;
             }
             let is_prompted = match self.ask(permit, line_use).await? {
                 Asked::Granted(number, confirmation) => return Ok((number, confirmation)),
-                Asked::Busy(delay) => {
+                Asked::SplitVote(delay)
+                    if self.deadline.tries_once && split_votes < SPLIT_VOTE_RETRIES =>
+                {
+                    split_votes += 1;
+                    self.refusal = Some(Error::Busy);
+                    Box::pin(sleep_until(self.deadline.cap(delay))).await;
+                    continue;
+                }
+                Asked::Busy(delay) | Asked::SplitVote(delay) => {
                     backoff = Backoff::default();
                     self.note_refusal(permit, Error::Busy)?;
                     self.listen(permit);
@@ -298,6 +312,7 @@ impl<'a> Waiter<'a> {
                     was_known || line_use == LineUse::Join,
                 )
             }
+            Ok(Attempt::SplitVote { retry_after }) => (Asked::SplitVote(retry_after), was_known),
             Err(Failure::NotSent(cause)) => (Asked::Failed(cause), was_known),
             Err(Failure::Unknown(cause)) => (Asked::Failed(cause), true),
             Err(failure @ (Failure::NotALock | Failure::Stopped)) => {

@@ -87,7 +87,7 @@ impl Command {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
-    /// Answers `Granted` or `Busy`.
+    /// Answers `Granted`, `Busy` or `SplitVote`.
     Acquire(LineUse),
     /// A plain acquire, unless the name holds a record.
     Claim,
@@ -181,6 +181,11 @@ pub(crate) enum Answer {
     /// A new master lacked the lease, and has it now.
     Restored(Option<Provisional>),
     Busy(Busy),
+    /// Some members of a quorum granted the name, but no majority did. The rest may have gone to a caller
+    /// that has no majority either.
+    SplitVote {
+        retry_after: Duration,
+    },
     Recorded(Bytes),
     /// The name has a record, which is too large to come back among locks.
     LargeRecord {

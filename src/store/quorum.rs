@@ -81,9 +81,9 @@ impl Quorum {
         let mut tally = Tally::default();
         let mut patience = None;
         // A majority may lack a record that another member has, as after a restart. So a claim is not
-        // granted until the rest have had their chance to answer.
+        // decided until the rest have had their chance to answer.
         let hears_all = matches!(op, Op::Claim);
-        while (tally.yes < majority || hears_all) && tally.no < majority {
+        while hears_all || (tally.yes < majority && tally.no < majority) {
             let ballot = match patience {
                 Some(end) => timeout_at(end, ballots.next()).await.ok().flatten(),
                 None => ballots.next().await,
@@ -145,9 +145,14 @@ impl Quorum {
                 Ok(Answer::Extended(None))
             }
             Some(answer) if tally.yes >= self.majority() => Ok(answer),
-            // The pause is random so that two who split the vote do not meet again.
             _ if acquiring && tally.yes + tally.no >= self.majority() => {
-                Ok(Answer::busy(Duration::from_millis(fastrand::u64(2..60))))
+                // The pause is random so that two who split the vote do not meet again.
+                let retry_after = Duration::from_millis(fastrand::u64(2..60));
+                if tally.yes > 0 {
+                    Ok(Answer::SplitVote { retry_after })
+                } else {
+                    Ok(Answer::busy(retry_after))
+                }
             }
             // A member that says no may grant to another, so without a majority the lease is over.
             _ if !acquiring && tally.no > 0 && matches!(command.op, Op::Renew) => {

@@ -34,6 +34,10 @@ pub(crate) enum Attempt {
     /// The number is above that of every earlier grant of the name.
     Granted(u64, Option<Provisional>),
     Busy(Busy),
+    /// A quorum's members disagreed, so the name may have no holder.
+    SplitVote {
+        retry_after: Duration,
+    },
 }
 
 pub(crate) enum Renewal {
@@ -80,6 +84,7 @@ fn attempt(answer: Answer) -> Option<Attempt> {
     match answer {
         Answer::Granted(grant, provisional) => Some(Attempt::Granted(grant, provisional)),
         Answer::Busy(busy) => Some(Attempt::Busy(busy)),
+        Answer::SplitVote { retry_after } => Some(Attempt::SplitVote { retry_after }),
         _ => None,
     }
 }

@@ -1,7 +1,9 @@
-//! Finished work whose record cannot be stored at once.
+//! Finished work whose record cannot be stored at once, and duplicates that split a quorum's vote.
 
 use axum_lock::{Error, Locks, OnceError};
 use futures_util::future::try_join_all;
+use integration::deployment::{Deployment, Topology};
+use integration::proxy::Proxy;
 use integration::server::Server;
 use integration::{eventually, ms};
 use tokio::sync::Barrier;
@@ -68,4 +70,36 @@ async fn a_lost_claim_is_not_released_while_its_record_is_still_tried() {
     // A shutdown takes a job's lease away after the wait, and goes on waiting for its record.
     let (results, (), ()) = tokio::join!(duplicates, cut_off.shutdown(), outage);
     assert_eq!(results.unwrap(), [1; KEYS]);
+}
+
+#[tokio::test]
+async fn a_split_vote_is_not_taken_for_a_holder() {
+    let deployment = Deployment::start(Topology::Quorum).await;
+    let links: Vec<_> = deployment.ports().into_iter().map(Proxy::start).collect();
+    let ports: Vec<_> = links.iter().map(|link| link.port).collect();
+    let locks = connect(deployment.url_through(&ports)).await;
+    let run = || {
+        let once = locks.once("x").wait(ms(0));
+        tokio::spawn(once.run(async || Ok::<u32, ()>(1)))
+    };
+    // One member is down, and a rival has the vote of another.
+    links[2].cut();
+    plant_rival(&deployment.nodes[1]);
+    let result = run().await.unwrap();
+    assert!(
+        matches!(result, Err(OnceError::Lock(Error::Busy))),
+        "{result:?}"
+    );
+
+    // The rival has no majority either, so it gives its vote back during the first slow try.
+    until_no_keys(&deployment.nodes[0]).await;
+    links[0].delay(ms(500));
+    let running = run();
+    eventually("the first try has arrived", async || {
+        deployment.nodes[0].run::<bool>(&format!("EXISTS {KEY}"))
+    })
+    .await;
+    tokio::time::sleep(SETTLE).await;
+    deployment.nodes[1].exec(&format!("DEL {KEY}"));
+    assert_eq!(running.await.unwrap().unwrap(), 1);
 }
