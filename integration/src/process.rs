@@ -1,26 +1,54 @@
 //! Child processes that end with their handle, and ports for them.
 
-use std::net::TcpListener;
+use std::fs::File;
+use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::process::{Child, Command, ExitStatus};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tokio::net::TcpSocket;
+
+const PORTS: Range<u16> = 10_000..20_000;
+const BLOCK_SIZE: u16 = 1000;
+
+/// The first of the ports that this process has to itself, for as long as it keeps the file locked. A
+/// port looks free until its server has started, so two processes must not pick from the same ones.
+static BLOCK: LazyLock<(u16, File)> = LazyLock::new(|| {
+    let claim = |first: u16| {
+        let path = std::env::temp_dir().join(format!("axum-lock-ports-{first}"));
+        // Another user's file cannot be written, but it can be locked.
+        let file = File::open(&path).or_else(|_| File::create(&path)).ok()?;
+        file.try_lock().ok()?;
+        Some((first, file))
+    };
+    PORTS
+        .step_by(BLOCK_SIZE.into())
+        .find_map(claim)
+        .expect("at most ten test programs run at once")
+});
 
 /// A port that is free, as is the one 10,000 above it that a cluster node also takes.
 ///
 /// Both lie below the range of outgoing connections, so a server can restart on its port.
 pub fn free_port() -> u16 {
-    static NEXT: AtomicU32 = AtomicU32::new(0);
-    let start = std::process::id().wrapping_mul(997);
-    let candidate =
-        || 10_000 + (start.wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
-    let is_free = |port: &u16| {
-        [*port, port + 10_000]
-            .iter()
-            .all(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
-    };
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    let size = usize::from(BLOCK_SIZE);
+    let candidate = || BLOCK.0 + (NEXT.fetch_add(1, Ordering::Relaxed) % size) as u16;
     std::iter::repeat_with(candidate)
-        .take(10_000)
-        .find(is_free)
+        .take(size)
+        .find(|port| can_bind(*port) && can_bind(port + 10_000))
         .expect("a free port")
+}
+
+/// The socket does not listen. A child that another thread is starting has a copy of it for a moment,
+/// and a listener's copy would keep the port taken.
+fn can_bind(port: u16) -> bool {
+    let bind = |socket: TcpSocket| {
+        socket.set_reuseaddr(true)?;
+        socket.bind((Ipv4Addr::LOCALHOST, port).into())
+    };
+    TcpSocket::new_v4().and_then(bind).is_ok()
 }
 
 /// A process that this one started.
