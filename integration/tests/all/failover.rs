@@ -325,9 +325,9 @@ async fn a_record_that_only_the_last_member_to_answer_has_is_replayed() {
     }
     for member in [0, 1] {
         deployment.nodes[member].exec("DEL lock:%%result:x");
-        links[member].delay(ms(500));
+        links[member].delay(ms(1000));
     }
-    links[2].delay(ms(600));
+    links[2].delay(ms(1100));
     assert_eq!(run(2).await.unwrap(), 1);
 }
 

@@ -152,10 +152,10 @@ async fn a_link_that_is_cut_for_a_renewal_period_costs_nothing() {
 async fn a_silenced_handler_stops_before_its_successor_starts() {
     let (server, proxy) = proxied().await;
     let (replicas, other) = (
-        replicas(1, &proxy.url(), &[("LEASE_MS", 3000)]).await,
+        replicas(1, &proxy.url(), &[("LEASE_MS", 10_000)]).await,
         connect(server.url()).await,
     );
-    let request = tokio::spawn(replicas[0].client.post("/layer/1?ms=20000"));
+    let request = tokio::spawn(replicas[0].client.post("/layer/1?ms=60000"));
     eventually("the handler runs", async || {
         replicas[0].status("held").await == 1
     })
@@ -220,7 +220,7 @@ async fn a_failed_release_does_not_change_the_response() {
         let request = tokio::spawn(
             replicas[0]
                 .client
-                .post(&format!("/{route}/1?ms=1000&status=201")),
+                .post(&format!("/{route}/1?ms={WINDOW_MS}&status=201")),
         );
         eventually("the handler runs", async || {
             replicas[0].status("held").await == 1

@@ -102,12 +102,13 @@ async fn if_redis_fails_at_the_record_the_answer_is_sent_and_shutdown_stores_it(
         replicas(1, &proxy.url(), &[]).await,
         replicas(1, &server.url(), &[]).await,
     );
-    let first = tokio::spawn(pay(&cut_off[0], "ms=700"));
+    let query = format!("ms={WINDOW_MS}");
+    let first = tokio::spawn(pay(&cut_off[0], &query));
     until_running(&cut_off[0]).await;
     proxy.cut();
     let first = first.await.unwrap();
     assert_eq!(
-        (first.status, pay(&direct[0], "ms=700").await.status),
+        (first.status, pay(&direct[0], &query).await.status),
         (200, 409)
     );
     cut_off[0].process.signal("TERM");
@@ -116,7 +117,7 @@ async fn if_redis_fails_at_the_record_the_answer_is_sent_and_shutdown_stores_it(
         cut_off[0].process.exit_status().is_some()
     })
     .await;
-    assert_eq!(pay(&direct[0], "ms=700").await.hold(), first.hold());
+    assert_eq!(pay(&direct[0], &query).await.hold(), first.hold());
 }
 
 #[tokio::test]
@@ -127,12 +128,13 @@ async fn a_record_that_arrives_late_does_not_replace_its_successors() {
         replicas(1, &server.url(), &[]).await,
     );
     proxy.trap(RECORD, Trap::HoldRequest);
-    let first = tokio::spawn(slow[0].client.deliver("id", "ms=500"));
+    let query = format!("ms={WINDOW_MS}");
+    let first = tokio::spawn(slow[0].client.deliver("id", &query));
     until_running(&slow[0]).await;
     proxy.refuse();
     assert_eq!(first.await.unwrap().status, 200);
     slow[0].process.kill();
-    let successor = tokio::spawn(direct[0].client.deliver("id", "ms=1000"));
+    let successor = tokio::spawn(direct[0].client.deliver("id", &query));
     until_running(&direct[0]).await;
     proxy.deliver();
     assert_eq!(

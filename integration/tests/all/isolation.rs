@@ -25,8 +25,8 @@ async fn until_no_claim(replica: &Replica) {
     .await;
 }
 
-/// Takes other locks without waiting until `done`, and checks that each is granted.
-async fn other_locks_are_granted_until(client: &Client, mut done: impl FnMut() -> bool) {
+/// Takes other locks without waiting until `done`, and checks that each is granted. Returns how many.
+async fn other_locks_are_granted_until(client: &Client, mut done: impl FnMut() -> bool) -> usize {
     let mut count = 0;
     eventually("the records have gone through", async || {
         count += 1;
@@ -34,7 +34,7 @@ async fn other_locks_are_granted_until(client: &Client, mut done: impl FnMut() -
         done()
     })
     .await;
-    assert!(count > 3, "the link was not slow");
+    count
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -52,10 +52,11 @@ async fn large_records_and_their_replays_on_a_slow_link_delay_no_lock() {
     };
 
     let first = burst();
-    other_locks_are_granted_until(client, || {
+    let granted = other_locks_are_granted_until(client, || {
         first.is_finished() && server.lock_keys().is_empty()
     })
     .await;
+    assert!(granted > 3, "the link was not slow");
     assert!(
         proxy.request_bytes() < COUNT * BYTES * 11 / 10,
         "{} bytes were sent",
@@ -63,7 +64,8 @@ async fn large_records_and_their_replays_on_a_slow_link_delay_no_lock() {
     );
 
     let again = burst();
-    other_locks_are_granted_until(client, || again.is_finished()).await;
+    let granted = other_locks_are_granted_until(client, || again.is_finished()).await;
+    assert!(granted > 3, "the link was not slow");
     let (first, again) = (first.await.unwrap(), again.await.unwrap());
     for (first, again) in first.iter().zip(&again) {
         assert!(
@@ -80,9 +82,11 @@ async fn work_whose_record_does_not_fit_is_recorded_as_done() {
     let replicas = replicas(1, &server.url(), &[]).await;
     let headers = [("idempotency-key", "k"), ("x-tenant", "t")];
     let pay = || {
-        replicas[0]
-            .client
-            .send("POST /pay?bytes=100000&ms=500", &headers, Bytes::new())
+        replicas[0].client.send(
+            &format!("POST /pay?bytes=100000&ms={WINDOW_MS}"),
+            &headers,
+            Bytes::new(),
+        )
     };
     let first = tokio::spawn(pay());
     eventually("the handler runs", async || {

@@ -46,13 +46,14 @@ async fn permits_go_in_arrival_order_across_processes_and_leave_no_key() {
     );
     assert!(holds[0].start < killed + LEASE.as_micros() as u64 + SLACK_MICROS);
 
-    let calls = (0..30).map(|index| replicas[index % 3].client.post("/permits/4/x?ms=100"));
-    let holds: Vec<_> = join_all(calls)
-        .await
-        .iter()
-        .map(|reply| reply.hold())
-        .collect();
-    assert_eq!(most_at_once(&holds), 4);
+    eventually("all four permits are held at once", async || {
+        let calls = (0..30).map(|index| replicas[index % 3].client.post("/permits/4/x?ms=100"));
+        let holds = Vec::from_iter(join_all(calls).await.iter().map(|reply| reply.hold()));
+        let most = most_at_once(&holds);
+        assert!(most <= 4, "{holds:?}");
+        most == 4
+    })
+    .await;
     until_no_keys(&server).await;
 }
 

@@ -1,5 +1,6 @@
 //! Who goes next, across processes and beside waiters that are not in the line.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -16,12 +17,18 @@ use tokio::time::sleep;
 use crate::support::*;
 
 /// Runs one client for each handle until there have been `grants`, and returns who got each.
+///
+/// A process joins the line only once it has subscribed. So the count starts when each has had a grant.
 async fn take_turns(handles: &[Locks], work: Duration, grants: usize) -> Vec<usize> {
     let order = std::sync::Mutex::new(Vec::new());
+    let started = std::sync::Mutex::new(BTreeSet::new());
     let client = async |(index, locks): (usize, &Locks)| {
         while order.lock().unwrap().len() < grants {
             let _guard = locks.lock("hot").wait(ms(60_000)).await.unwrap();
-            order.lock().unwrap().push(index);
+            started.lock().unwrap().insert(index);
+            if started.lock().unwrap().len() == handles.len() {
+                order.lock().unwrap().push(index);
+            }
             sleep(work).await;
         }
     };
@@ -191,6 +198,6 @@ async fn a_readers_failure_is_not_given_as_a_later_writers_reason() {
         locks.lock("b").no_wait().await.is_ok()
     })
     .await;
-    assert_busy(locks.lock("a").kind(Kind::Write).wait(ms(300)).await);
+    assert_busy(locks.lock("a").kind(Kind::Write).wait(ms(2000)).await);
     assert_busy(locks.lock("a").no_wait().await);
 }

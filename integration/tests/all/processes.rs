@@ -89,8 +89,8 @@ async fn a_killed_holders_successor_starts_within_a_lease() {
 
 #[tokio::test]
 async fn a_handler_holds_for_five_leases() {
-    let (server, replicas) = start(&[("LEASE_MS", 1200)]).await;
-    let long = tokio::spawn(replicas[0].client.post("/layer/1?ms=6000"));
+    let (server, replicas) = start(&[("LEASE_MS", 2000), ("WAIT_MS", 30_000)]).await;
+    let long = tokio::spawn(replicas[0].client.post("/layer/1?ms=10000"));
     eventually("the lock is held", async || server.run("EXISTS lock:res:1")).await;
     assert_serial(&[
         replicas[1].client.post("/layer/1").await.hold(),
@@ -100,8 +100,8 @@ async fn a_handler_holds_for_five_leases() {
 
 #[tokio::test]
 async fn a_paused_holder_does_not_finish_after_its_lease() {
-    let (_server, mut replicas) = start(&[("LEASE_MS", 1500)]).await;
-    let paused = tokio::spawn(replicas[0].client.post("/layer/1?ms=1000"));
+    let (_server, mut replicas) = start(&[("LEASE_MS", WINDOW_MS * 3 / 2)]).await;
+    let paused = tokio::spawn(replicas[0].client.post(&format!("/layer/1?ms={WINDOW_MS}")));
     eventually("the handler runs", async || {
         replicas[0].status("held").await == 1
     })
@@ -213,7 +213,7 @@ async fn a_calls_b_calls_a_while_an_outsider_waits() {
     let chain = tokio::spawn(
         replicas[0]
             .client
-            .post(&format!("/relay/1?ms=500&via={b},{a}")),
+            .post(&format!("/relay/1?ms={WINDOW_MS}&via={b},{a}")),
     );
     eventually("all three and two passes hold it", async || {
         server.run::<u32>("HLEN lock:res:1") == 5

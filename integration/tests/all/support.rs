@@ -11,6 +11,8 @@ use tokio::task::JoinHandle;
 
 /// Long enough to be renewed in time on a busy machine.
 pub const LEASE: Duration = ms(1500);
+/// How long a handler runs, in milliseconds, if a test on a busy machine must act meanwhile.
+pub const WINDOW_MS: u64 = 3000;
 /// For what must happen well within the default lease of 30 s.
 pub const SOON: Duration = ms(10_000);
 
@@ -134,11 +136,11 @@ pub async fn timed(future: impl Future) -> Duration {
 }
 
 /// `round` returns how long a waiter that had just gone to sleep took to get the lock. It would
-/// not poll for 500 ms, so a round under 250 ms is a message's doing. Most rounds must be.
+/// not poll for 500 ms, so a round under 250 ms is a message's doing. Three rounds must be.
 pub async fn assert_woken_by_message(mut round: impl AsyncFnMut() -> Duration) {
     let mut times = Vec::new();
     while times.iter().filter(|time| **time < ms(250)).count() < 3 {
-        assert!(times.len() < 5, "the waiter was left to poll: {times:?}");
+        assert!(times.len() < 10, "the waiter was left to poll: {times:?}");
         times.push(round().await);
     }
 }

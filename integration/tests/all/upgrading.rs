@@ -27,7 +27,7 @@ async fn exclude_each_other(both: &[Replica; 2]) {
 }
 
 async fn a_writer_waits_for_the_others_reader(reader: &Replica, writer: &Replica) {
-    let reading = tokio::spawn(reader.client.post("/read/2?ms=700"));
+    let reading = tokio::spawn(reader.client.post(&format!("/read/2?ms={WINDOW_MS}")));
     eventually("it reads", async || reader.status("held").await == 1).await;
     let written = writer.client.post("/write/2").await.hold();
     assert!(reading.await.unwrap().hold().end <= written.start);

@@ -11,7 +11,7 @@ use integration::{eventually, ms};
 use tower::ServiceExt;
 
 use super::Pair;
-use crate::support::{LEASE, SOON};
+use crate::support::{LEASE, SOON, WINDOW_MS};
 
 super::cases![
     duplicates_run_once_and_get_its_answer,
@@ -98,7 +98,7 @@ async fn a_record_is_looked_up_and_forgotten(Pair { a, b }: Pair) {
     let seen_running = eventually("it is running", async || {
         matches!(other.look_up(&id).await.unwrap(), RecordState::Running)
     });
-    tokio::join!(send(&app, 1000), seen_running);
+    tokio::join!(send(&app, WINDOW_MS), seen_running);
     // A quorum's slowest member may still have the claim, and get the record after it was forgotten.
     eventually("it runs again", async || {
         let is_done = matches!(other.look_up(&id).await.unwrap(), RecordState::Done(_));

@@ -97,8 +97,8 @@ async fn a_wait_is_none_limited_or_endless(Pair { a, b }: Pair) {
     for locks in [&a, &b] {
         assert_busy(locks.lock("x").no_wait().await);
         let start = std::time::Instant::now();
-        assert_busy(locks.lock("x").wait(ms(600)).await);
-        assert!(start.elapsed() >= ms(600));
+        assert_busy(locks.lock("x").wait(ms(1500)).await);
+        assert!(start.elapsed() >= ms(1500));
     }
     let endless = queue(&b, b.lock("x")).await;
     drop(holder);
@@ -183,7 +183,7 @@ async fn crossed_sets_do_not_deadlock(Pair { a, b }: Pair) {
 
 async fn a_failed_set_leaves_nothing_held(Pair { a, b }: Pair) {
     let _holder = b.lock("q").await.unwrap();
-    for wait in [ms(0), ms(600)] {
+    for wait in [ms(0), ms(2000)] {
         assert_busy(a.lock_all(["p", "q", "r"]).wait(wait).await);
         eventually("the others are free", async || {
             !b.is_locked("p").await.unwrap() && !b.is_locked("r").await.unwrap()

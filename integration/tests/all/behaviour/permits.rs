@@ -1,7 +1,9 @@
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use axum_lock::{Error, Guard, Locks};
 use futures_util::future::join_all;
 use integration::history::most_at_once;
-use integration::ms;
+use integration::{eventually, ms};
 use tokio::time::sleep;
 
 use super::Pair;
@@ -24,11 +26,20 @@ async fn try_take(locks: &Locks, limit: u32) -> Option<Guard> {
 async fn the_limit_is_reached_and_never_passed(Pair { a, b }: Pair) {
     // The last limit is no limit, which shows that the test can fail.
     for (limit, expected) in [(1, 1..2), (3, 3..4), (100, 4..13)] {
-        let log = Log::default();
+        let (log, entered) = (Log::default(), AtomicUsize::new(0));
+        // The first holders stay until there are enough of them, so that no overlap is left to chance.
+        let work = async || {
+            entered.fetch_add(1, SeqCst);
+            eventually("the others have entered", async || {
+                entered.load(SeqCst) >= expected.start
+            })
+            .await;
+            sleep(ms(30)).await;
+        };
         let client = async |index: usize| {
             for _ in 0..3 {
                 let permit = [&a, &b][index % 2].lock("x").permits(limit).await.unwrap();
-                log.hold(&permit, false, sleep(ms(30))).await;
+                log.hold(&permit, false, work()).await;
             }
         };
         join_all((0..12).map(client)).await;
