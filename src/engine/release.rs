@@ -122,7 +122,7 @@ impl Engine {
         }
     }
 
-    /// Ends a claim without a release, because its record has replaced it in the store, or is about to.
+    /// Ends a claim without a release, because the store no longer has it, or is about to get its record.
     pub(crate) fn end_locally(&self, lease: &Lease) {
         drop(lease.end());
     }

@@ -1,5 +1,6 @@
 //! A claim: the lease under which work is done once, and which ends by becoming a record.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -102,15 +103,28 @@ impl Claim {
     /// Says that the work is done. From here on, a record is stored whatever happens: the one given
     /// to [`Done::store`], or else `brief`, which must be tiny.
     pub(crate) fn done(self, brief: Bytes, keep: Duration) -> Done {
+        let Some(held) = self.guard.locks.first() else {
+            return Done(None);
+        };
         self.set_awaits_record(true);
+        let spec = self.guard.owner().engine().spec(&held.lease, Kind::Plain);
         Done(Some(Attempts {
             claim: self,
+            lease: spec.ttl,
+            spec: LeaseSpec { ttl: keep, ..spec },
             record: brief.clone(),
             brief,
-            keep,
             pending: None,
             refusals: 0,
         }))
+    }
+
+    /// Ends a claim that the store no longer has, so that there is nothing to release.
+    fn end_locally(&mut self, was_lost: bool) {
+        if let Some(held) = self.guard.locks.pop() {
+            self.guard.meter.finish(|| was_lost);
+            self.guard.owner().end_claim(&held);
+        }
     }
 
     fn set_awaits_record(&self, awaits_record: bool) {
@@ -126,10 +140,13 @@ pub(crate) struct Done(Option<Attempts>);
 
 struct Attempts {
     claim: Claim,
+    /// The length of the claim's lease.
+    lease: Duration,
+    /// The claim's name and holder, and how long the record is kept.
+    spec: LeaseSpec,
     record: Bytes,
     /// Says only that the work was done. It takes the place of a record that the store cannot take.
     brief: Bytes,
-    keep: Duration,
     /// The attempt that is under way. It is kept here so that a slow one is awaited and not repeated.
     pending: Option<Pending<Recording>>,
     refusals: u8,
@@ -153,17 +170,10 @@ impl Done {
         if let Some(record) = record {
             attempts.record = record;
         }
-        let limit = Instant::now()
-            + attempts
-                .claim
-                .guard
-                .owner()
-                .engine()
-                .settings
-                .store_timeout();
+        let limit = Instant::now() + attempts.engine().settings.store_timeout();
         match within(Some(limit), attempts.attempt()).await {
             Some(Attempted::Stored) => self.0 = None,
-            Some(Attempted::Blocked) => {
+            Some(Attempted::Blocked | Attempted::Impossible) => {
                 tracing::warn!(
                     "a claim was lost before it was recorded, so its work may be running again"
                 );
@@ -178,44 +188,43 @@ impl Done {
 /// The claim was lost, and someone else may be doing the work.
 pub(crate) struct Superseded;
 
-#[derive(PartialEq, Eq)]
 enum Attempted {
     /// The store has a record: this one, or an earlier one that it keeps.
     Stored,
-    /// Another claim is in the way. That may end without a record, and after a failover it may be
-    /// one that was released long ago. So this is no reason to stop trying.
+    /// Another claim is in the way.
     Blocked,
+    /// The key holds something else, which no retry will change.
+    Impossible,
     Failed,
 }
 
 impl Attempts {
+    fn engine(&self) -> &Arc<Engine> {
+        self.claim.guard.owner().engine()
+    }
+
     /// It can be cancelled and called again.
     async fn attempt(&mut self) -> Attempted {
-        let guard = &mut self.claim.guard;
         loop {
-            let (engine, Some(held)) = (guard.owner().engine(), guard.locks.first()) else {
-                return Attempted::Stored;
-            };
-            let pending = self.pending.get_or_insert_with(|| {
-                let claim = LeaseSpec {
-                    ttl: self.keep,
-                    ..engine.spec(&held.lease, Kind::Plain)
-                };
-                engine.store.record(claim, self.record.clone())
-            });
+            let engine = self.claim.guard.owner().engine();
+            let pending = self
+                .pending
+                .get_or_insert_with(|| engine.store.record(self.spec.clone(), self.record.clone()));
             let outcome = pending.await;
             self.pending = None;
             let is_too_large = match outcome {
                 Ok(Recording::Stored) => {
-                    guard.meter.finish(|| false);
-                    let held = guard.locks.remove(0);
-                    guard.owner().end_recorded_claim(&held);
+                    self.claim.end_locally(false);
                     return Attempted::Stored;
                 }
                 Ok(Recording::NoRoom) => true,
-                Ok(Recording::Superseded) | Err(Failure::NotALock) => return Attempted::Blocked,
+                Ok(Recording::Superseded) => {
+                    self.claim.end_locally(true);
+                    return Attempted::Blocked;
+                }
+                Err(Failure::NotALock) => return Attempted::Impossible,
                 Err(failure) => {
-                    if engine.store.backend().outage(&held.lease.name).is_none() {
+                    if engine.store.backend().health_for(&self.spec.name).is_ok() {
                         self.refusals = self.refusals.saturating_add(1);
                     }
                     tracing::debug!(cause = %failure.into_cause(), "a record was not stored");
@@ -232,25 +241,33 @@ impl Attempts {
             self.record = self.brief.clone();
         }
     }
+
+    async fn keep_trying(mut self, mut give_up: Instant) {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.attempt().await {
+                Attempted::Stored => return,
+                Attempted::Impossible => break,
+                // A promoted replica may have a claim that was released long ago. Nobody renews that, so
+                // one that outlasts a lease is a successor's, which will store its own record.
+                Attempted::Blocked => give_up = give_up.min(Instant::now() + self.lease),
+                Attempted::Failed => {}
+            }
+            if Instant::now() >= give_up {
+                break;
+            }
+            sleep(backoff.next(MAX_RECORD_PAUSE)).await;
+        }
+        tracing::error!("finished work could not be recorded, so it may run again");
+    }
 }
 
 impl Drop for Done {
     fn drop(&mut self) {
-        let Some(mut attempts) = self.0.take() else {
-            return;
-        };
-        let engine = attempts.claim.guard.owner().engine().clone();
-        let give_up = Instant::now() + attempts.claim.longest_hold;
-        engine.spawn(async move {
-            let mut backoff = Backoff::default();
-            while attempts.attempt().await != Attempted::Stored {
-                if Instant::now() >= give_up {
-                    return tracing::error!(
-                        "finished work could not be recorded, so it may run again"
-                    );
-                }
-                sleep(backoff.next(MAX_RECORD_PAUSE)).await;
-            }
-        });
+        if let Some(attempts) = self.0.take() {
+            let engine = attempts.engine().clone();
+            let give_up = Instant::now() + attempts.claim.longest_hold;
+            engine.spawn(attempts.keep_trying(give_up));
+        }
     }
 }

@@ -202,8 +202,8 @@ impl Owner {
         }
     }
 
-    /// Ends a claim that the store has replaced with its record, so that there is nothing to release.
-    pub(super) fn end_recorded_claim(&self, held: &HeldLock) {
+    /// Ends a claim that the store no longer has, so that there is nothing to release.
+    pub(super) fn end_claim(&self, held: &HeldLock) {
         self.0.holds.lock().remove(&held.lease);
         self.engine().end_locally(&held.lease);
     }

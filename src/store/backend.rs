@@ -65,6 +65,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
+    /// As [`Self::health`], but only of the server that has `name`.
+    fn health_for(&self, _name: &LockName) -> Result<(), Cause> {
+        self.health()
+    }
+
     /// Since when and why `name` cannot be granted, unless it can or that is about to end.
     fn outage(&self, _name: &LockName) -> Option<(Instant, Cause)> {
         None

@@ -413,6 +413,10 @@ impl Backend for Client {
         routes.masters().try_for_each(|node| node.health())
     }
 
+    fn health_for(&self, name: &LockName) -> Result<(), Cause> {
+        self.with_node(name, Node::health)?
+    }
+
     fn has_stopped(&self) -> bool {
         self.retrying.get().is_some_and(Task::has_ended)
     }
