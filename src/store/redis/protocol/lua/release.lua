@@ -84,6 +84,7 @@ local function Releasing()
     end
     local held, message = leave(key, field, kind)
     if not held and use(Line).leave_line(member_of(field, ttl, kind), kind) then
+      use(Outsiders).expire_windows(kind)
       message = WAKE_ONE
     end
     return reply_to_release(held, message and pass_on(key, kind, message, is_wanted and has_flag('c')))
