@@ -3,6 +3,8 @@ package axumlock;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
+import java.util.concurrent.Semaphore;
+import java.util.concurrent.locks.LockSupport;
 import org.redisson.Redisson;
 import org.redisson.api.RBucket;
 import org.redisson.api.RLock;
@@ -73,6 +75,11 @@ public final class Peer {
     RLock lock = lock(clients.getFirst(), words[1], words[2]);
     switch (words[0]) {
       case "lock" -> lock.lock();
+      case "await" -> {
+        Thread waiter = Thread.currentThread();
+        Thread.ofPlatform().daemon().start(() -> reportWhenAsleep(waiter));
+        lock.lock();
+      }
       case "unlock" -> lock.unlock();
       case "try" -> {
         return String.valueOf(lock.tryLock());
@@ -81,6 +88,20 @@ public final class Peer {
       default -> throw new IllegalArgumentException(words[0]);
     }
     return "ok";
+  }
+
+  /** Prints an extra line once Redisson has parked the waiter until the next message. */
+  private static void reportWhenAsleep(Thread waiter) {
+    while (!isParkedOnSemaphore(waiter.getStackTrace())) {
+      LockSupport.parkNanos(5_000_000);
+    }
+    IO.println("asleep");
+  }
+
+  private static boolean isParkedOnSemaphore(StackTraceElement[] stack) {
+    List<String> classes = Arrays.stream(stack).map(StackTraceElement::getClassName).toList();
+    return classes.contains(Semaphore.class.getName())
+        && classes.contains(LockSupport.class.getName());
   }
 
   /** Adds to a counter with a read and a write, which only the lock makes safe. */

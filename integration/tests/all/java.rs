@@ -50,7 +50,11 @@ impl Peers {
     async fn we_block_and_wake_java(&mut self, ours: Kind, theirs: &str) {
         let guard = self.locks.lock("shared").kind(ours).await.unwrap();
         assert_eq!(self.java.ask(&format!("try {theirs} {KEY}")).await, "false");
-        self.java.send(&format!("lock {theirs} {KEY}"));
+        // Redisson's message for all waiters wakes only the threads that are already asleep.
+        assert_eq!(
+            self.java.ask(&format!("await {theirs} {KEY}")).await,
+            "asleep"
+        );
         self.until_listening(true).await;
         drop(guard);
         integration::within(SOON, "Java's wake-up", self.java.answer()).await;
