@@ -5,7 +5,7 @@ use tokio::time::sleep;
 use crate::deployment::{Deployment, SERVICE, Topology};
 use crate::redis;
 use crate::server::Server;
-use crate::{eventually, ms};
+use crate::{eventually, ms, unix_micros};
 
 /// A replica takes about five seconds to load this many keys, and answers `INFO` meanwhile.
 const BALLAST_KEYS: usize = 1000;
@@ -76,7 +76,8 @@ impl Deployment {
     }
 
     /// Restarts a replica, and returns once it has slowly loaded a copy of the master of `key`.
-    pub async fn reload_replica(&mut self, key: &str, replica: usize) {
+    /// The result is when it began to load, in Unix microseconds.
+    pub async fn reload_replica(&mut self, key: &str, replica: usize) -> u64 {
         let master = self.master_of(key).expect("the key has a master");
         let tag = key.split(['{', '}']).nth(1).unwrap_or(key);
         let ballast =
@@ -99,6 +100,7 @@ impl Deployment {
             node.info::<u8>("loading") == Some(1)
         })
         .await;
+        let began_loading = unix_micros();
         eventually("it has loaded", async || {
             node.info::<u8>("loading") == Some(0)
         })
@@ -112,6 +114,7 @@ impl Deployment {
             .arg(&ballast)
             .exec(&mut connection)
             .expect("the master takes writes");
+        began_loading
     }
 
     /// Starts a node again with no data and with more configuration, to follow the one at `master`.

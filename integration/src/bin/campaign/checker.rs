@@ -82,8 +82,13 @@ pub fn check_jobs(events: &[Event], strikes: &[Strike], topology: Topology) -> V
         let is_taken_over = first.tick == second.tick && met(&pair, &|_| true);
         let is_forgotten =
             second.tick <= first.tick && met(&pair, &|fault| fault.loses_data(topology));
+        // After Redis has forgotten some ticks, a process that remembers them goes on from where they ended.
+        let is_resumed = met(&pair, &|fault| fault.loses_data(topology))
+            && events.iter().any(|earlier| {
+                earlier.time < second.time && earlier.tick.map(|tick| tick + TICK_MS) == second.tick
+            });
         let is_fenced_off = second.fence < first.fence && met(&pair, &is_pause);
-        if !(is_taken_over || is_forgotten || is_fenced_off) {
+        if !(is_taken_over || is_forgotten || is_resumed || is_fenced_off) {
             found.push(format!("the tick {second:?} came after {first:?}"));
         }
     }

@@ -208,12 +208,13 @@ impl Nemesis {
             world.deployment.replicas_of(target.master)[0],
             unix_micros(),
         );
-        if fault == Fault::LoadReplica {
-            world.deployment.reload_replica(&target.key, replica).await;
-            return self.expect_grants(0..PROCESSES, since, fault);
-        }
         // One of two listed nodes has no proof without the other.
         let has_proof = world.shape != Shape(Topology::Replicated, 1);
+        if fault == Fault::LoadReplica {
+            let began_loading = world.deployment.reload_replica(&target.key, replica).await;
+            let since = if has_proof { since } else { began_loading };
+            return self.expect_grants(0..PROCESSES, since, fault);
+        }
         world.deployment.nodes[replica]
             .process
             .signal(if fault == Fault::HangReplica {
