@@ -114,8 +114,8 @@ impl Once {
     ///
     /// Fails with [`OnceError::Work`] if this caller ran the work and it failed. Otherwise it fails as taking
     /// a lock does, or with [`Error::NoResult`] if the work is done but its result was too large, cannot be
-    /// written as JSON, or does not decode as `T`. If the claim is lost after the work has finished, the error is
-    /// [`Error::Lost`], and the result may still be stored for later callers.
+    /// written as JSON, or does not decode as `T`. If the work has finished but another caller has
+    /// claimed the key meanwhile, the error is [`Error::Lost`], and the result may still be stored for later callers.
     pub async fn run<T, E, F>(self, work: impl FnOnce() -> F) -> Result<T, OnceError<E>>
     where
         T: Serialize + DeserializeOwned,

@@ -134,8 +134,8 @@ impl Claim {
     }
 }
 
-/// If it is dropped before its record is stored, the claim stays held and the attempts go on in the
-/// background, up to the longest hold.
+/// If it is dropped before its record is stored, the claim is not released and the attempts go on in the
+/// background. They last up to the longest hold, or for one lease once another claim is in the way.
 pub(crate) struct Done(Option<Attempts>);
 
 struct Attempts {
